@@ -1,0 +1,1 @@
+"""A durable task runtime for LLM agents."""

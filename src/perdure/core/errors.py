@@ -1,0 +1,47 @@
+"""The errors that users see. Each message names the thing, the cause and the next step."""
+
+
+class PerdureError(Exception):
+    """Any error that Perdure raises on purpose."""
+
+
+class ConfigError(PerdureError, ValueError):
+    """A setting, an argument or an agent's definition is wrong."""
+
+
+class StoreError(PerdureError):
+    """The store cannot be used: it is unreachable at start, read-only, newer, or no store at all."""
+
+
+class Refused(PerdureError):
+    """The task's status does not allow this, or another caller was first."""
+
+
+class NotFound(Refused):
+    """No task or request has this id."""
+
+
+class Quarantined(Refused):
+    """The task's log cannot be read. It is kept as it is and never run."""
+
+
+class StopTimeout(PerdureError):
+    """A pause or cancel is recorded and will take effect, but has not yet."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class TaskFailed(PerdureError):
+    """The task ended as FAILED. An engine raises this to end it so."""
+
+    def __init__(self, reason: str, error: str, *, transient: bool = False) -> None:
+        super().__init__(f"{error} ({reason})")
+        self.reason = reason
+        self.error = error
+        self.transient = transient
+
+
+class TaskCancelled(PerdureError):
+    """The task ended as CANCELLED."""

@@ -1,0 +1,93 @@
+"""What a model is sent and what it replies, in a form that belongs to no provider."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Thinking = Literal["off", "low", "medium", "high"]
+Finish = Literal["stop", "length"]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str  # the provider's, used only on the wire
+    name: str
+    arguments: str  # JSON text
+
+
+class Usage(Struct, frozen=True):
+    input_tokens: int = 0  # the whole prompt, cached or not
+    output_tokens: int = 0
+    cost_usd: float | None = None  # None where the price is unknown
+
+    def __add__(self, other: "Usage") -> "Usage":
+        cost = self.cost_usd if other.cost_usd is None else (self.cost_usd or 0) + other.cost_usd
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, cost)
+
+
+class Native(Struct, frozen=True):
+    """Signed thinking, reasoning items and unknown fields: stored untouched, sent back only to their maker."""
+
+    maker: str
+    data: Any
+
+
+class Reply(Struct, frozen=True):
+    """One whole reply, as the model gave it: a call's id may be empty or repeated, and its arguments broken."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    finish: Finish = "stop"
+    usage: Usage = Usage()
+    native: Native | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    text: str
+    is_error: bool = False
+
+
+# Messages are immutable and compare by identity, so a provider can keep each one's wire form in a weak dictionary.
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class UserMessage:
+    text: str
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class Turn:
+    """A reply with one result for each call. As one message, no cut can part a call from its result.
+
+    Its calls have ids that are unique in the conversation, and arguments that are a JSON object.
+    It has text, calls or both.
+    """
+
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    results: tuple[ToolResult, ...] = ()
+    native: Native | None = None
+
+
+Message = UserMessage | Turn
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
+class ToolSpec:
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(slots=True)
+class ModelRequest:
+    task: str
+    step: int | None  # the plan's running step, counted from 1
+    number: int | None  # how many replies the task has recorded; None for a request for a summary
+    instructions: str
+    messages: Sequence[Message]  # begins and ends with something for the model to answer
+    tools: Sequence[ToolSpec] = ()
+    temperature: float | None = None
+    thinking: Thinking | None = None  # None leaves it to the provider
