@@ -1,0 +1,248 @@
+"""Every kind of event that a task's log can hold. A tag and its fields are the stored format.
+
+A reader shows an event's fields beside `seq`, `at`, `type` and `status`, so no field has one of those names.
+"""
+
+from enum import StrEnum
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct
+
+from perdure.core.effects import Effect
+from perdure.core.messages import Finish, Native, Usage
+from perdure.core.settings import Settings
+from perdure.core.status import Status
+
+
+class Outcome(StrEnum):
+    """The status of an operation."""
+
+    NOT_STARTED = "NOT_STARTED"
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    UNKNOWN = "UNKNOWN"
+
+
+StepStatus = Literal["PENDING", "RUNNING", "DONE", "FAILED", "SKIPPED"]
+RequestKind = Literal["approval", "question", "plan", "spec", "unknown_outcome", "recovery"]
+Decision = Literal["approve", "reject", "answer", "happened", "not_happened", "expired"]
+Stage = Literal[
+    "work", "review", "draft", "redraft", "between", "step", "check", "rework", "stuck", "stopped", "summary"
+]
+NoteKind = Literal["resume", "retry", "loop", "correction"]
+
+
+class Event(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    to: ClassVar[Status | None] = None  # the status that this event moves the task to
+
+
+class Record(Struct, frozen=True):
+    """An event in its place in a log."""
+
+    seq: int
+    at: float
+    status: Status
+    event: Event
+
+
+# Changes of status
+
+
+class TaskCreated(Event, tag="task_created"):
+    agent: str
+    prompt: str
+    config: Settings
+    user: str | None = None
+
+
+class Planning(Event, tag="planning"):
+    to = Status.PLANNING
+
+
+class Running(Event, tag="running"):
+    to = Status.RUNNING
+
+
+class WaitingUser(Event, tag="waiting_user"):
+    to = Status.WAITING_USER
+
+
+class Paused(Event, tag="paused"):
+    to = Status.PAUSED
+
+
+class Cancelling(Event, tag="cancelling"):
+    to = Status.CANCELLING
+    by: str | None = None
+
+
+class Cancelled(Event, tag="cancelled"):
+    to = Status.CANCELLED
+    unconfirmed: bool = False  # nobody saw the last of its work end
+
+
+class Completed(Event, tag="completed"):
+    to = Status.COMPLETED
+    result: Any
+
+
+class Failed(Event, tag="error"):
+    to = Status.FAILED
+    reason: str
+    error: str
+
+
+class Recovered(Event, tag="recovered"):
+    to = Status.RECOVERING
+    worker: str
+
+
+class RetryStarted(Event, tag="retry_started"):
+    to = Status.RETRYING
+    automatic: bool = False
+    wake_at: float | None = None
+
+
+# Waiting
+
+
+class PauseRequested(Event, tag="pause_requested"):
+    by: str | None = None
+
+
+class Parked(Event, tag="parked"):
+    wake_at: float
+    why: str
+
+
+class Woke(Event, tag="woke"):
+    pass
+
+
+class RequestOpened(Event, tag="request_opened"):
+    request: str
+    kind: RequestKind
+    text: str
+    options: tuple[str, ...] = ()
+    operation: str | None = None
+    arguments: Any = None
+    about: str | None = None  # the operation whose outcome is unknown
+    expires_at: float | None = None
+
+
+class RequestSettled(Event, tag="request_settled"):
+    request: str
+    decision: Decision
+    text: str | None = None
+    by: str | None = None
+
+
+# The conversation
+
+
+class Call(Struct, frozen=True):
+    operation: str
+    call_id: str
+    tool: str
+    arguments: str
+
+
+class ModelReplied(Event, tag="model_replied"):
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    finish: Finish = "stop"
+    usage: Usage = Usage()
+    native: Native | None = None
+    estimate: int = 0  # our count of the request's tokens, to set against the provider's
+
+
+class ReplyInterrupted(Event, tag="reply_interrupted"):
+    """Text that was streamed before a stop. It is for display and never goes back to the model."""
+
+    text: str
+
+
+class NoteAdded(Event, tag="note_added"):
+    kind: NoteKind
+    text: str
+
+
+class MessageQueued(Event, tag="message_queued"):
+    message: int
+    text: str
+    steer: bool = False
+    by: str | None = None
+
+
+class MessageDelivered(Event, tag="message_delivered"):
+    message: int
+
+
+class ContextCompressed(Event, tag="context_compressed"):
+    level: Literal["trim", "digest", "summary"]
+    anchor: int  # the first turn that stays as it is
+    count: int  # the turns before it that were cut or replaced
+    summary: str | None = None
+    squeeze: int | None = None  # if set, the turns that stay are cut to this many tokens a part
+    window: int | None = None  # a smaller window, learnt from the provider's refusal
+    usage: Usage = Usage()
+
+
+class FailureHandled(Event, tag="failure_handled"):
+    subject: str  # a model's name or an operation's id
+    error: str
+    move: Literal["retry", "park", "fallback", "compact", "tell_model", "fail"]
+
+
+class Warned(Event, tag="warning"):
+    code: str
+    text: str
+
+
+# Operations
+
+
+class ToolCallStarted(Event, tag="tool_call_started"):
+    operation: str
+    effect: Effect
+    arguments: str | None = None  # set where references were filled in
+
+
+class ToolCallInterrupted(Event, tag="tool_call_interrupted"):
+    operation: str
+    cause: str
+    ended: bool  # whether the attempt was seen to end; if not, it may still act
+
+
+class ToolCallFinished(Event, tag="tool_call_finished"):
+    operation: str
+    outcome: Outcome
+    output: str
+    late: bool = False  # the real result of a call that had been given up as UNKNOWN
+    same_as: str | None = None  # not run: answered from this earlier operation
+
+
+# Plans
+
+
+class StageStarted(Event, tag="stage_started"):
+    stage: Stage
+    text: str | None = None  # what the model is told
+
+
+class PlanConfirmed(Event, tag="plan_confirmed"):
+    goal: str
+    steps: tuple[str, ...]
+    criteria: tuple[str, ...] = ()
+
+
+class StepStarted(Event, tag="step_started"):
+    step: int
+    text: str
+
+
+class StepFinished(Event, tag="step_finished"):
+    step: int
+    outcome: StepStatus
+    text: str = ""

@@ -1,0 +1,50 @@
+"""Keeps keys and tokens out of the store, the logs and the journal."""
+
+import re
+from collections.abc import Mapping
+
+MASK = "[secret]"
+MIN_LENGTH = 12  # shorter values, such as "dummy", are also ordinary words
+
+_VARIABLE = re.compile(r"(API_?KEY|TOKEN|SECRET|SECRET_KEY|ACCESS_KEY|PASSWORD|^PERDURE_DB)$", re.IGNORECASE)
+_LOOKS_SECRET = re.compile(
+    r"""(?P<label>(?:password|passwd|secret|token|api[_-]?key|authorization)["']?\s*[:=]\s*)
+          (?:"(?:[^"\\]|\\.)*"?|'[^']*'?|(?:bearer\s+|basic\s+)?[^\s,;&}]+)
+        | (?P<scheme>bearer\s+|://[^/\s:@]*:(?=[^/\s@]+@))[^\s@"']+
+        | \b(?:sk|rk|ghp|gho|xox[bp])[-_][\w-]{12,}""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_known: tuple[str, ...] = ()
+
+
+def is_secret_variable(name: str) -> bool:
+    return _VARIABLE.search(name) is not None
+
+
+def remember(secret: str | None) -> None:
+    """From now on, this process writes `MASK` wherever it would have stored `secret`."""
+    global _known
+    if secret and len(secret) >= MIN_LENGTH and secret not in _known:
+        _known = tuple(sorted((*_known, secret), key=len, reverse=True))
+
+
+def remember_environment(environment: Mapping[str, str]) -> None:
+    for name, value in environment.items():
+        if is_secret_variable(name) and name != "PERDURE_DB":  # the store remembers its own password
+            remember(value.strip())
+
+
+def known() -> tuple[str, ...]:
+    return _known
+
+
+def scrub(text: str) -> str:
+    """Replace the secrets that this process knows."""
+    for secret in _known:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def mask(text: str) -> str:
+    """Replace whatever looks like a secret. This guesses, so it is for display only."""
+    return _LOOKS_SECRET.sub(lambda found: (found["label"] or found["scheme"] or "") + MASK, text)

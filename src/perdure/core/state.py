@@ -1,0 +1,95 @@
+"""Everything that is known of a task. Only the fold changes it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.core.conversation import Conversation
+from perdure.core.events import Failed, MessageQueued, Stage, StepStatus
+from perdure.core.messages import Usage
+from perdure.core.operations import OPEN, Operation, Request
+from perdure.core.settings import Settings
+from perdure.core.status import WORKING, Status
+
+ON_THE_CLOCK = WORKING | {Status.RETRYING}
+
+
+@dataclass(slots=True)
+class Step:
+    title: str
+    status: StepStatus = "PENDING"
+
+
+@dataclass(slots=True)
+class State:
+    id: str
+    agent: str
+    user: str | None
+    prompt: str
+    title: str
+    settings: Settings
+    created_at: float
+    updated_at: float
+    conversation: Conversation
+    seq: int = 1
+
+    status: Status = Status.PENDING
+    status_since: float = 0
+    worked_s: float = 0  # up to `status_since`
+    wake_at: float | None = None
+    pause_requested: bool = False
+    result: Any = None
+    failure: Failed | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    retries: int = 0
+    recoveries: int = 0
+    automatic_retries: int = 0  # in a row
+    crashes: int = 0  # since the last progress
+
+    operations: dict[str, Operation] = field(default_factory=dict)
+    batch: list[Operation] = field(default_factory=list)  # the calls of the stage's latest turn
+    doubts: dict[str, Operation] = field(default_factory=dict)  # unsafe calls that the model last heard were UNKNOWN
+    requests: dict[str, Request] = field(default_factory=dict)
+    open_requests: dict[str, Request] = field(default_factory=dict)
+    queue: dict[int, MessageQueued] = field(default_factory=dict)
+    messages_sent: int = 0
+
+    usage: Usage = field(default_factory=Usage)
+    replies: int = 0
+    token_counts: tuple[int, int] = (0, 0)  # of the latest request: as estimated, and as reported
+    answer: str | None = None  # the reply that ended the stage, if one has
+    cut_off: bool = False  # the latest reply hit the output limit, and the model has not been told
+
+    stage: Stage = "work"
+    stages: Counter[Stage] = field(default_factory=Counter)
+    instruction: str | None = None  # what the model was told when the stage began
+    stage_turns: int = 0
+    corrections: int = 0  # in this stage
+    goal: str | None = None
+    steps: list[Step] = field(default_factory=list)
+    step: int | None = None  # the latest that started, counted from 1
+    criteria: tuple[str, ...] = ()
+
+    recent_turns: list[tuple[str, list[Operation]]] = field(default_factory=list)  # a few, since the last loop note
+    loop_notes: int = 0
+    failed_turns: int = 0  # in a row before the latest
+
+    @property
+    def drafting(self) -> bool:
+        return self.stage in ("draft", "redraft") or (self.goal is None and self.settings.mode in ("plan", "spec"))
+
+    @property
+    def has_open_calls(self) -> bool:
+        return any(operation.status in OPEN for operation in self.batch)
+
+    @property
+    def deadline(self) -> float | None:
+        """When the task's time is up, if its clock is running."""
+        if self.settings.timeout is None or self.status not in ON_THE_CLOCK:
+            return None
+        return self.status_since + self.settings.timeout - self.worked_s
+
+    def operation_id(self, offset: int = 0) -> str:
+        """The id that the next operation gets."""
+        return f"{self.id}-op{len(self.operations) + 1 + offset}"
