@@ -1,0 +1,113 @@
+"""A call's arguments once they are checked, and the form in which two calls are compared."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
+
+class BadArguments(Exception):
+    """The arguments do not fit the tool. The message is written for the model."""
+
+
+class Arguments:
+    def __init__(self, text: str, parse: Callable[[str], dict[str, Any]]) -> None:
+        self.text = text
+        self.values = parse(text)
+        self._parse = parse
+
+    @cached_property
+    def canonical(self) -> str:
+        """JSON that is equal for two calls that mean the same, however they were spelled."""
+        return _dump(_plain(self.values))
+
+    def fresh_values(self) -> dict[str, Any]:
+        """Values that a tool may change without changing what a second attempt or a hook is given."""
+        if _IMMUTABLE.issuperset(map(type, self.values.values())):
+            return dict(self.values)
+        return self._parse(self.text)
+
+
+class SchemaArguments(Arguments):
+    """Arguments for a tool that has only a JSON schema.
+
+    They are passed on as the model gave them, since checking their types is left to whoever wrote the schema.
+    """
+
+    def __init__(self, tool: str, schema: Mapping[str, Any], text: str) -> None:
+        super().__init__(text, lambda text: _parse_object(tool, text))
+        self._properties: Mapping[str, Any] = schema.get("properties") or {}
+        problems = [f"{name}: Field required" for name in schema.get("required") or () if name not in self.values]
+        if schema.get("additionalProperties") is False and not schema.get("patternProperties"):
+            problems += [f"{name}: No such argument" for name in self.values if name not in self._properties]
+        if problems:
+            raise wrong_arguments(tool, problems)
+
+    @cached_property
+    def canonical(self) -> str:
+        values = dict(self.values)
+        for name, rules in self._properties.items():
+            if not isinstance(rules, Mapping):
+                continue
+            if "default" in rules:
+                values.setdefault(name, rules["default"])
+            if isinstance(values.get(name), str) and rules.get("type") in ("integer", "number", "boolean"):
+                with suppress(ValueError):  # many servers read "5" as 5
+                    values[name] = json.loads(values[name])
+        return _dump(_plain(values))
+
+
+def wrong_arguments(tool: str, problems: list[str]) -> BadArguments:
+    shown = [problem[:300] for problem in problems[:10]]
+    if len(problems) > len(shown):
+        shown.append(f"and {len(problems) - len(shown)} more")
+    return BadArguments(f"{tool} was not run, because of its arguments: {'; '.join(shown)}. Correct the call.")
+
+
+def _parse_object(tool: str, text: str) -> dict[str, Any]:
+    import pydantic_core
+
+    try:
+        values = pydantic_core.from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        raise wrong_arguments(tool, [f"Invalid JSON: {error}"]) from None
+    if not isinstance(values, dict):
+        raise wrong_arguments(tool, ["Input should be an object"])
+    return values
+
+
+def _dump(plain: object) -> str:
+    return json.dumps(plain, sort_keys=True, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, Mapping):
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, Set):
+        return sorted(map(_plain, value), key=_dump)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Decimal):
+        return str(value.normalize())
+    if isinstance(value, datetime) and value.tzinfo:
+        with suppress(OverflowError):
+            value = value.astimezone(UTC)
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name, None)) for field in dataclasses.fields(value)}
+    import pydantic
+    import pydantic_core
+
+    if isinstance(value, pydantic.BaseModel):
+        return _plain(dict(value))
+    # The text of an unknown object may hold its address, which differs from one process to the next.
+    return pydantic_core.to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: type(other).__name__)

@@ -1,0 +1,148 @@
+"""What a tool's exception says about trying again, and about what the tool may have done.
+
+Libraries' exceptions are known by their class names, so that none has to be imported.
+"""
+
+import errno
+from enum import Enum, auto
+
+from perdure.core.text import shorten
+
+MAX_DESCRIPTION = 4000
+_MAX_DEPTH = 12  # a chain of causes can be a cycle
+
+_NEVER_CONNECTED = {
+    *("ConnectionRefusedError", "gaierror", "SSLCertVerificationError"),
+    *("ConnectError", "ConnectTimeout", "PoolTimeout"),  # httpx, requests
+    *("NewConnectionError", "ConnectTimeoutError", "EndpointConnectionError"),  # urllib3, botocore
+    *("ClientConnectorError", "ConnectionTimeoutError"),  # aiohttp
+    "ConnectionTimeout",  # psycopg
+}
+_LOST = {
+    *("ConnectionError", "IncompleteRead", "IncompleteReadError", "SSLEOFError", "SMTPServerDisconnected"),
+    *("NetworkError", "RemoteProtocolError", "ProtocolError", "ChunkedEncodingError"),  # httpx, urllib3, requests
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("APIConnectionError", "ConnectionClosed", "ConnectionClosedError", "DeadlineExceeded"),  # SDKs
+    *("BrokenResourceError", "EndOfStream", "ConnectionDoesNotExistError", "AutoReconnect"),  # anyio, asyncpg, pymongo
+}
+_LASTING = (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, ValueError)
+_LASTING_ERRNOS = {errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTEMPTY, errno.EROFS, errno.ENOEXEC}
+
+
+class ToolError(Exception):
+    """A failure whose class is known already, and whose message is complete."""
+
+    def __init__(self, message: str, *, transient: bool = False, may_have_acted: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+        self.may_have_acted = may_have_acted
+
+
+class _Link(Enum):
+    NEVER_CONNECTED = auto()
+    LOST = auto()  # or timed out
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same call may succeed a little later."""
+    return _is_transient(error, _MAX_DEPTH)
+
+
+def may_have_acted(error: BaseException) -> bool:
+    """Whether a request may have gone through although its answer never came."""
+    return _may_have_acted(error, _MAX_DEPTH)
+
+
+def describe(error: BaseException) -> str:
+    """The exception's type and message, for the model and the journal."""
+    if isinstance(error, BaseExceptionGroup):
+        return shorten("; ".join(map(describe, error.exceptions)), MAX_DESCRIPTION)
+    message = _message(error)
+    if not isinstance(error, ToolError):
+        message = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return shorten(message, MAX_DESCRIPTION)
+
+
+def _is_transient(error: BaseException | None, depth: int) -> bool:
+    if error is None or depth == 0:
+        return False
+    if isinstance(error, ToolError):
+        return error.transient
+    if isinstance(error, BaseExceptionGroup):
+        return all(_is_transient(member, depth - 1) for member in error.exceptions)
+    if status := _http_status(error):
+        return status in (408, 429) or status >= 500
+    if isinstance(error, _LASTING):
+        return False
+    if _link(error):
+        return True
+    if isinstance(error, OSError):
+        return error.errno not in _LASTING_ERRNOS
+    return _is_transient(_wrapped(error), depth - 1)
+
+
+def _may_have_acted(error: BaseException | None, depth: int) -> bool:
+    if error is None or depth == 0:
+        return False
+    if isinstance(error, ToolError):
+        return error.may_have_acted
+    if isinstance(error, BaseExceptionGroup):
+        return any(_may_have_acted(member, depth - 1) for member in error.exceptions)
+    if _http_status(error) in (502, 504):  # a gateway's words for a lost connection and a timeout
+        return True
+    if _link(error):
+        return not _never_connected(error, depth)
+    # A tool that catches a timeout and raises its own error has still had the timeout.
+    handled = None if error.__suppress_context__ else error.__context__
+    return _may_have_acted(_wrapped(error) or handled, depth - 1)
+
+
+def _never_connected(error: BaseException | None, depth: int) -> bool:
+    """Many libraries have one class for a refused connection and a lost one; what it wraps tells them apart."""
+    if error is None or depth == 0:
+        return False
+    return _link(error) is _Link.NEVER_CONNECTED or _never_connected(_wrapped(error), depth - 1)
+
+
+def _link(error: BaseException) -> _Link | None:
+    names = {kind.__name__ for kind in type(error).__mro__}
+    if names & _NEVER_CONNECTED:
+        return _Link.NEVER_CONNECTED
+    if names & _LOST or any("Timeout" in name or "TimedOut" in name for name in names):
+        return _Link.LOST
+    if "OperationalError" in names and type(error).__module__.startswith("psycopg"):
+        if _message(error).startswith(("connection failed", "connection is bad", "failed to resolve")):
+            return _Link.NEVER_CONNECTED
+        # No state means that the server said nothing; 08 is a broken connection and 57P a shutdown.
+        state = _attribute(error, "sqlstate") or _attribute(error, "pgcode")
+        if not state or str(state).startswith(("08", "57P")):
+            return _Link.LOST
+    return None
+
+
+def _wrapped(error: BaseException) -> BaseException | None:
+    candidates = (error.__cause__, _attribute(error, "reason"), *error.args)
+    return next((found for found in candidates if isinstance(found, BaseException)), None)
+
+
+def _http_status(error: BaseException) -> int | None:
+    for holder in (error, _attribute(error, "response")):
+        for name in ("status_code", "status"):
+            status = _attribute(holder, name)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    return None
+
+
+def _attribute(holder: object, name: str) -> object:
+    try:
+        return getattr(holder, name, None)
+    except Exception:  # a property of someone else's class
+        return None
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""

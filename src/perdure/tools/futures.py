@@ -1,0 +1,147 @@
+"""Futures that are done only when their work has really ended, so that "stopped" can be believed."""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from perdure.tools.failures import ToolError, describe, may_have_acted
+
+T = TypeVar("T")
+
+IDLE_THREAD_S = 30
+
+_Job = Callable[[], Callable[[], None]]  # does the work, and returns the step that reports it
+_idle: list[queue.SimpleQueue[_Job]] = []  # the inboxes of idle threads; append, pop and remove are atomic
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+class _Work(asyncio.Future[T]):
+    """Only the end of the work settles this future. Cancelling it passes the wish on, if anything can take it."""
+
+    stoppable: asyncio.Future[T] | None = None
+    follows: asyncio.Future[T] | None = None  # the loop holds its tasks only weakly
+
+    def cancel(self, msg: Any = None) -> bool:
+        return self.stoppable is not None and self.stoppable.cancel(msg)
+
+    def follow(self, task: asyncio.Future[T]) -> None:
+        self.follows = task
+        task.add_done_callback(self._copy)
+
+    def _copy(self, task: asyncio.Future[T]) -> None:
+        if task.cancelled():
+            super().cancel()
+        elif (error := task.exception()) is not None:
+            self.set_exception(error)
+        else:
+            self.set_result(task.result())
+
+
+def on_loop(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> asyncio.Future[T]:
+    """Await `call()` in a task of its own, and give `finish` of its value."""
+    return asyncio.create_task(_contained(call, finish))
+
+
+def unstoppable(task: asyncio.Future[T]) -> asyncio.Future[T]:
+    """The task's outcome, in a future that cannot be cancelled."""
+    work: _Work[T] = _Work()
+    work.follow(task)
+    return work
+
+
+def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Future[T]:
+    """Run `call` on a daemon thread, at once, and give `finish` of its value.
+
+    The standard executors would not do: they queue work behind a stuck call, and wait for it at exit.
+    """
+    loop = asyncio.get_running_loop()
+    work: _Work[T] = _Work(loop=loop)
+    context = contextvars.copy_context()
+
+    def go_on(awaitable: Awaitable[Any]) -> None:
+        work.stoppable = loop.create_task(_contained(lambda: awaitable, finish), context=context)
+        work.follow(work.stoppable)
+
+    def job() -> Callable[[], None]:
+        settle: Callable[[Any], None]
+        try:
+            value = context.run(call)
+            # A plain decorator around an async function looks synchronous until it is called.
+            settle, value = (go_on, value) if inspect.isawaitable(value) else (work.set_result, finish(value))
+        except BaseException as error:
+            settle, value = work.set_exception, _ordinary(error)
+
+        def report() -> None:
+            with suppress(RuntimeError):  # the loop has closed, so nobody waits
+                loop.call_soon_threadsafe(settle, value)
+
+        return report
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="perdure-tool", daemon=True).start()
+        except RuntimeError as error:
+            work.set_exception(ToolError(f"The tool was not run: {error}.", transient=True))
+    inbox.put(job)
+    return work
+
+
+async def outlast(*futures: asyncio.Future[Any]) -> None:
+    """Wait for the futures however often the caller is cancelled, and only then pass a cancellation on."""
+    cancellation = None
+    while not all(future.done() for future in futures):
+        try:
+            await asyncio.wait(futures)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation
+
+
+def _serve(inbox: queue.SimpleQueue[_Job]) -> None:
+    while True:
+        try:
+            report = inbox.get(timeout=IDLE_THREAD_S)()
+        except queue.Empty:
+            with suppress(ValueError):  # a caller took this inbox just now, and its job is on the way
+                _idle.remove(inbox)
+                return
+        else:
+            _idle.append(inbox)  # before reporting, so that the caller's next call finds this thread
+            report()
+            del report
+
+
+async def _contained(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> T:
+    task = asyncio.current_task()
+    try:
+        return finish(await call())
+    except asyncio.CancelledError as error:
+        if task is None or task.cancelling():
+            raise
+        raise _ordinary(error) from error
+    except GeneratorExit:  # the task is being collected
+        raise
+    except BaseException as error:
+        if (ordinary := _ordinary(error)) is error:
+            raise
+        raise ordinary from error
+
+
+def _ordinary(error: BaseException) -> Exception:
+    """SystemExit and KeyboardInterrupt would stop the worker's loop, and a future refuses StopIteration."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    cut_short = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+    ordinary = ToolError(describe(error), may_have_acted=cut_short or may_have_acted(error))
+    ordinary.__cause__ = error
+    return ordinary

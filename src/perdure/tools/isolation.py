@@ -1,0 +1,158 @@
+"""Runs one call of a tool in a new Python process, which, unlike a thread, can be killed.
+
+The process imports the tool's module again and finds the function there. It reads the call from its
+standard input and answers with one line of JSON.
+"""
+
+import asyncio
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import json
+import os
+import sys
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from perdure.core.errors import ConfigError
+from perdure.tools.arguments import Arguments
+from perdure.tools.commands import Output, ending
+from perdure.tools.context import ToolContext
+from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
+from perdure.tools.results import render
+from perdure.tools.signature import Function, Signature, namespace_of
+from perdure.tools.supervisor import GRACE_S, MAX_LINE_BYTES, supervised
+
+# The search path comes first, since Perdure itself may be found only through it.
+_START = (
+    "import json, sys; order = json.load(sys.stdin); sys.path[:] = order['path']; "
+    "from perdure.tools.isolation import serve; serve(order)"
+)
+_ANSWER = b"\0answer "  # tells the answer from whatever is printed while Python starts
+_is_importing = False
+
+
+class Address(NamedTuple):
+    tool: str
+    module: str
+    file: str
+    function: str
+
+
+def address_of(function: Function, tool: str) -> Address:
+    if not inspect.isfunction(function) or "<" in function.__qualname__:
+        raise ConfigError(
+            f"Tool {tool} is isolated, but a new process cannot find a closure, lambda, partial or bound method. "
+            "Make it a function at the top level of a module."
+        )
+    namespace = namespace_of(function)
+    if not os.path.isfile(namespace.get("__file__") or ""):
+        raise ConfigError(f"Tool {tool} is isolated, but has no file for a new process to import. Move it to a module.")
+    module = namespace["__spec__"].name if namespace.get("__spec__") else namespace["__name__"]
+    if module == "__main__":
+        module = "__perdure_main__"  # so that the script's guarded main does not run
+    return Address(tool, module, os.path.abspath(namespace["__file__"]), function.__qualname__)
+
+
+async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> str:
+    if _is_importing:  # each process would start the next
+        raise ConfigError(
+            f"Tool {address.tool} is isolated, but importing {address.file} runs it. "
+            'Put the script\'s own work under `if __name__ == "__main__":`.'
+        )
+    order = {
+        "path": [os.path.abspath(entry) for entry in sys.path],
+        "argv": sys.argv,
+        "address": address,
+        "arguments": arguments.text,
+        "context": [ctx.task_id, ctx.operation_id, ctx.attempt, str(ctx.folder)],
+    }
+    printed = Output(2000)
+    async with supervised([sys.executable, "-P", "-c", _START], stdin=True, hold_fds=ctx.hold_fds) as process:
+        process.stdin.write(json.dumps(order).encode())
+        process.stdin.close()
+        reading = asyncio.create_task(printed.read(process.stderr))
+        answer = await _read_answer(process.stdout)
+        with suppress(TimeoutError):  # time for its exit handlers, but not for a thread that it left running
+            await asyncio.wait_for(process.wait(), GRACE_S)
+    await reading
+    if answer is None:
+        how = ending(await process.wait())
+        message = f"The process of {address.tool} ended without a result ({how}). {printed}"
+        raise ToolError(message.strip(), transient=True, may_have_acted=True)
+    if "error" in answer:
+        raise ToolError(answer["error"], transient=answer["transient"], may_have_acted=answer["may_have_acted"])
+    return str(answer["result"])
+
+
+async def _read_answer(stream: asyncio.StreamReader) -> dict[str, Any] | None:
+    try:
+        await stream.readuntil(_ANSWER)
+        return dict(json.loads(await stream.readuntil(b"\n")))
+    except asyncio.IncompleteReadError:
+        return None
+    except asyncio.LimitOverrunError:
+        return {"result": f"The call succeeded, but its result is over {MAX_LINE_BYTES} bytes and was dropped."}
+
+
+def serve(order: dict[str, Any]) -> None:
+    """The new process's side."""
+    with open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)
+        sys.argv[:] = order["argv"]
+        answer: dict[str, object]
+        try:
+            answer = {"result": _run(order)}
+        except BaseException as error:
+            acted = may_have_acted(error) or isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+            answer = {"error": describe(error), "transient": is_transient(error), "may_have_acted": acted}
+        answers.write(_ANSWER + json.dumps(answer).encode() + b"\n")
+
+
+def _run(order: dict[str, Any]) -> str:
+    global _is_importing
+    address = Address(*order["address"])
+    _is_importing = True
+    module = _import(address)
+    _is_importing = False
+    signature = Signature(_find(module, address), address.tool)
+    task_id, operation_id, attempt, folder = order["context"]
+    value = signature(signature.parse(order["arguments"]), ToolContext(task_id, operation_id, attempt, Path(folder)))
+    return render(asyncio.run(value) if inspect.iscoroutine(value) else value)
+
+
+def _import(address: Address) -> ModuleType:
+    try:
+        spec = importlib.util.find_spec(address.module)
+    except (ImportError, ValueError):
+        spec = None
+    if spec and spec.origin and os.path.realpath(spec.origin) == os.path.realpath(address.file):
+        return importlib.import_module(address.module)
+    loader = importlib.machinery.SourceFileLoader(address.module, address.file)
+    spec = importlib.util.spec_from_file_location(address.module, address.file, loader=loader)
+    assert spec is not None  # it is None only for want of a loader
+    module = sys.modules[address.module] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _find(module: ModuleType, address: Address) -> Function:
+    from perdure.tools.tool import Tool  # which imports this module
+
+    # The tool itself is looked for first: its function may be a wrapper that the module has no name for.
+    for found in vars(module).values():
+        is_tool = isinstance(found, Tool) and found.isolated and found.name == address.tool
+        if is_tool and found.function.__qualname__ == address.function:
+            return found.function  # type: ignore[no-any-return]
+    try:
+        found = reduce(getattr, address.function.split("."), module)
+    except AttributeError:
+        raise ToolError(
+            f"Tool {address.tool} is isolated, but importing {address.file} does not define {address.function}. "
+            'Define it at the top level, outside `if __name__ == "__main__":`.'
+        ) from None
+    return found.function if isinstance(found, Tool) else found  # type: ignore[no-any-return]

@@ -1,0 +1,42 @@
+"""Turns what a tool returns into text. The tool has acted by then, so nothing here may fail."""
+
+import json
+from contextlib import suppress
+from enum import Enum
+
+
+class NotHappened(Enum):
+    NOT_HAPPENED = "NOT_HAPPENED"
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+NOT_HAPPENED = NotHappened.NOT_HAPPENED
+"""What a reconcile hook returns when it is sure that the interrupted call did nothing."""
+
+
+def render(value: object) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)  # a subclass, such as an enum, becomes a plain string
+    import pydantic_core
+
+    with suppress(Exception):
+        return pydantic_core.to_json(value, inf_nan_mode="strings", fallback=_text).decode()
+    with suppress(Exception):  # lone surrogates, or bytes that are not UTF-8
+        return json.dumps(value, default=_text, allow_nan=False, separators=(",", ":"))
+    return json.dumps(_text(value))
+
+
+def render_finding(value: object) -> str | NotHappened | None:
+    """What a reconcile hook found. False could mean "not found" as well as a result, so it settles nothing."""
+    if value is None or value is False:
+        return None
+    return value if isinstance(value, NotHappened) else render(value)
+
+
+def _text(value: object) -> str:
+    try:
+        return value.decode(errors="backslashreplace") if isinstance(value, bytes | bytearray) else str(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

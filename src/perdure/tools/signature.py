@@ -1,0 +1,205 @@
+"""Reads a function: its schema from its signature and docstring, and how to call it with a model's arguments."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection, Mapping
+from inspect import Parameter
+from types import SimpleNamespace, UnionType
+from typing import TYPE_CHECKING, Annotated, Any
+
+from perdure.core.errors import ConfigError
+from perdure.tools.arguments import wrong_arguments
+from perdure.tools.context import ToolContext
+
+if TYPE_CHECKING:
+    import pydantic
+
+Function = Callable[..., Any]
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Caller:
+    """Calls a function with those of the arguments that it takes, and with the context if it asks for that."""
+
+    def __init__(self, function: Function, label: str) -> None:
+        self.function = function
+        self.label = label
+        *layers, self.inner = _layers(function)
+        self.is_async = inspect.iscoroutinefunction(self.inner)
+        if inspect.isgeneratorfunction(self.inner) or inspect.isasyncgenfunction(self.inner):
+            raise ConfigError(f"{label} is a generator, so calling it would do nothing. Return a value instead.")
+        try:
+            parameters = inspect.signature(function).parameters
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{label} has no signature to read ({error}). Wrap it in a function.") from error
+        # What a partial has fixed is the programmer's choice, and not for the model to override.
+        fixed = {name for layer in layers for name in getattr(layer, "keywords", ())}
+        self.parameters = {name: parameter for name, parameter in parameters.items() if name not in fixed}
+        self.contexts = [name for name, parameter in self.parameters.items() if self._is_context(parameter)]
+        self._positional = [name for name, found in self.parameters.items() if found.kind is found.POSITIONAL_ONLY]
+        self._takes_all = any(found.kind is found.VAR_KEYWORD for found in self.parameters.values())
+
+    def __call__(self, values: Mapping[str, Any], ctx: ToolContext | None) -> Any:
+        named = {name: value for name, value in values.items() if self._takes_all or name in self.parameters}
+        for name in self.contexts:
+            named[name] = ctx
+        return self.function(*[named.pop(name) for name in self._positional], **named)
+
+    def hint(self, parameter: Parameter) -> Any:
+        """One annotation, resolved alone: the others may name types that are imported only for type checkers."""
+        holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+        return typing.get_type_hints(holder, namespace_of(self.inner), include_extras=True)["hint"]
+
+    def _is_context(self, parameter: Parameter) -> bool:
+        try:
+            hint = self.hint(parameter)
+        except Exception:
+            return str(parameter.annotation).removesuffix(" | None").rpartition(".")[2] == "ToolContext"
+        is_union = typing.get_origin(hint) in (typing.Union, UnionType)
+        return hint is ToolContext or (is_union and ToolContext in typing.get_args(hint))
+
+
+class Signature(Caller):
+    """A tool's own function."""
+
+    def __init__(self, function: Function, tool: str) -> None:
+        super().__init__(function, f"Tool {tool}")
+        self._tool = tool
+        fields = {name: self._field(found) for name, found in self.parameters.items() if name not in self.contexts}
+        self._names = list(fields)
+        try:
+            self._model, self.schema = _model_of(fields)
+        except Exception as error:
+            raise self._unsupported(fields, error) from error
+        self.description, about = _read_docstring(inspect.getdoc(self.inner) or inspect.getdoc(function) or "")
+        for name, rules in self.schema["properties"].items():
+            if about.get(name):
+                rules.setdefault("description", about[name])
+
+    def parse(self, text: str) -> dict[str, Any]:
+        try:
+            checked = self._model.__pydantic_validator__.validate_json(text)
+        except Exception as error:  # a validator of the user's may raise anything
+            raise wrong_arguments(self._tool, self._problems(error)) from None
+        return dict(zip(self._names, checked.__dict__.values(), strict=True))
+
+    def _problems(self, error: Exception) -> list[str]:
+        import pydantic
+
+        if not isinstance(error, pydantic.ValidationError):
+            return [f"{type(error).__name__}: {error}"]
+        problems = []
+        for found in error.errors(include_url=False, include_input=False):
+            place, message = ".".join(map(str, found["loc"])), found["msg"]
+            if found["type"] == "extra_forbidden" and len(found["loc"]) == 1:
+                message = f"No such argument (it takes {', '.join(self._names) or 'none'})"
+            problems.append(f"{place}: {message}" if place else message)
+        return problems
+
+    def _field(self, parameter: Parameter) -> tuple[Any, Any]:
+        name = parameter.name
+        if parameter.kind in _VARIADIC:
+            raise ConfigError(f"{self.label} takes {parameter}, which gives no schema. Name each parameter.")
+        if parameter.annotation is Parameter.empty:
+            advice = {
+                "self": "Make the tool from a bound method, as in tool(instance.method).",
+                "ctx": "Write ctx: ToolContext.",
+            }.get(name, f"Annotate it, as in {name}: str.")
+            raise ConfigError(f"{self.label} has no type for its parameter {name}. {advice}")
+        try:
+            return self.hint(parameter), ... if parameter.default is Parameter.empty else parameter.default
+        except Exception as error:
+            raise ConfigError(
+                f"{self.label} has a type for {name} that cannot be resolved ({error}). "
+                "Define or import the type at the top of the module, above the tool."
+            ) from error
+
+    def _unsupported(self, fields: Mapping[str, tuple[Any, Any]], error: Exception) -> ConfigError:
+        culprit = "its parameters"
+        for name, field in fields.items():
+            try:
+                _model_of({name: field})
+            except Exception as own:
+                culprit, error = f"{name}: {inspect.formatannotation(field[0])}", own
+                break
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+        return ConfigError(
+            f"{self.label} has no JSON schema for {culprit} ({cause}). Use types that JSON can carry, such as str, "
+            "int, list, a dataclass or a Pydantic model, or fix the value with functools.partial."
+        )
+
+
+def hook(function: Function, label: str, offered: Collection[str]) -> Caller:
+    """A predicate or a reconcile hook, which takes by name any of a tool's parameters."""
+    caller = Caller(function, label)
+    if "ctx" in caller.parameters and "ctx" not in (*offered, *caller.contexts):
+        caller.contexts.append("ctx")
+    for name, parameter in caller.parameters.items():
+        is_required = parameter.default is Parameter.empty and parameter.kind not in _VARIADIC
+        if is_required and name not in (*offered, *caller.contexts):
+            raise ConfigError(
+                f"{label} takes {name}, which the tool does not. "
+                f"Name its parameters after the tool's: {', '.join(offered) or 'it has none'}."
+            )
+    return caller
+
+
+def name_of(function: Function) -> str:
+    names = (getattr(layer, "__name__", "") for layer in _layers(function))
+    return next((name for name in names if name and name != "__call__"), type(function).__name__)
+
+
+def namespace_of(function: Function) -> dict[str, Any]:
+    """The globals of the module in which the function was written, whatever has wrapped it since."""
+    return getattr(inspect.unwrap(function), "__globals__", {})
+
+
+def _layers(function: Function) -> list[Function]:
+    """The callable, and each one that it hands its calls to, down to a function or a method."""
+    if isinstance(function, functools.partial):
+        return [function, *_layers(function.func)]
+    if not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
+        return [function, function.__call__]  # type: ignore[operator]
+    return [function]
+
+
+def _model_of(fields: Mapping[str, tuple[Any, Any]]) -> tuple[type["pydantic.BaseModel"], dict[str, Any]]:
+    import pydantic
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Untitled(GenerateJsonSchema):
+        ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+        def field_title_should_be_set(self, schema: object) -> bool:
+            return False  # a title repeats the name, at a cost in every request
+
+    # Aliases, because a parameter may have a name that a model's field may not, such as "json" or "_id".
+    aliased: dict[str, Any] = {
+        f"field_{number}": (Annotated[hint, pydantic.Field(alias=name)], default)
+        for number, (name, (hint, default)) in enumerate(fields.items())
+    }
+    config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+    model = pydantic.create_model("Arguments", __config__=config, **aliased)
+    schema = model.model_json_schema(schema_generator=Untitled)
+    del schema["title"]
+    return model, schema
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
+    """The description, and what is said of each parameter."""
+    if "\n" not in text:
+        return text, {}
+    import docstring_parser
+
+    try:
+        parsed = docstring_parser.parse("\n" + text)  # it takes the first line's indentation for granted
+    except Exception:  # a docstring in no known style is all description
+        return text, {}
+    if not parsed.params:
+        return text, {}
+    parts = [(parsed.description or "").strip()]
+    if parsed.returns and parsed.returns.description:
+        parts.append(f"Returns: {parsed.returns.description}")
+    return "\n\n".join(filter(None, parts)), {found.arg_name: found.description for found in parsed.params}

@@ -1,0 +1,17 @@
+"""Tools that are known only after connecting to something."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from perdure.tools.tool import Tool
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    name: str
+
+    async def tools(self) -> Sequence[Tool]:
+        """Connects on first use, and is cheap afterwards."""
+
+    async def aclose(self) -> None:
+        """End the connection. Using the toolset again makes a new one."""
