@@ -33,7 +33,7 @@ Stage = Literal[
 NoteKind = Literal["resume", "retry", "loop", "correction"]
 
 
-class Event(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+class Event(Struct, omit_defaults=True, tag_field="type"):
     to: ClassVar[Status | None] = None  # the status that this event moves the task to
 
 
@@ -80,6 +80,7 @@ class Cancelling(Event, tag="cancelling"):
 class Cancelled(Event, tag="cancelled"):
     to = Status.CANCELLED
     unconfirmed: bool = False  # nobody saw the last of its work end
+    by: str | None = None
 
 
 class Completed(Event, tag="completed"):
@@ -213,6 +214,8 @@ class ToolCallInterrupted(Event, tag="tool_call_interrupted"):
     operation: str
     cause: str
     ended: bool  # whether the attempt was seen to end; if not, it may still act
+    worker: str | None = None  # where it ran
+    effect: Effect | None = None  # set where the tool has since been given a stricter one
 
 
 class ToolCallFinished(Event, tag="tool_call_finished"):

@@ -26,6 +26,7 @@ def begin(task: str, event: e.Event, at: float) -> State:
     if not isinstance(event, e.TaskCreated):
         raise BadLog("it does not begin with task_created")
     title = shorten(next(iter(event.prompt.strip().splitlines()), "").strip(), TITLE_CHARACTERS)
+    title = title.replace("\0", "\ufffd")  # it goes into a text column
     conversation = Conversation(event.config.max_context_tokens)
     conversation.say("user", event.prompt)
     return State(
@@ -128,6 +129,7 @@ def _request_settled(state: State, event: e.RequestSettled, at: float) -> None:
         return
     doubt = state.doubts.pop(request.opened.about, None)
     if doubt is None or doubt.status is not Outcome.UNKNOWN:  # its real result came first
+        state.conversation.show_result(state.operations[request.opened.about])
         return
     doubt.interruption = None
     if event.decision == "happened":
@@ -153,10 +155,11 @@ def _model_replied(state: State, event: e.ModelReplied, at: float) -> None:
     state.batch = [Operation(call.operation, call.call_id, call.tool, call.arguments, turn) for call in event.calls]
     for operation in state.batch:
         state.operations[operation.id] = operation
+        state.call_ids.add(operation.call_id)
     state.conversation.add_turn(event, state.batch)
     state.recent_turns.append((event.text, state.batch))
     del state.recent_turns[:-_RECENT_TURNS]
-    state.cut_off = event.finish == "length" and not event.calls
+    state.cut_off = event.finish == "length"
     state.answer = None if event.calls or state.cut_off else event.text
     state.usage += event.usage
     state.token_counts = (event.estimate, event.usage.input_tokens)
@@ -220,6 +223,7 @@ def _tool_call_started(state: State, event: e.ToolCallStarted, at: float) -> Non
 def _tool_call_interrupted(state: State, event: e.ToolCallInterrupted, at: float) -> None:
     operation = state.operations[event.operation]
     operation.interruption, operation.finished_at = event, operation.finished_at or at
+    operation.effect = event.effect or operation.effect
 
 
 @_on(e.ToolCallFinished)

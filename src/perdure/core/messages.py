@@ -91,3 +91,4 @@ class ModelRequest:
     tools: Sequence[ToolSpec] = ()
     temperature: float | None = None
     thinking: Thinking | None = None  # None leaves it to the provider
+    estimate: int = 0  # our count of its tokens, which stands in where a server reports none

@@ -48,6 +48,7 @@ class State:
     crashes: int = 0  # since the last progress
 
     operations: dict[str, Operation] = field(default_factory=dict)
+    call_ids: set[str] = field(default_factory=set)
     batch: list[Operation] = field(default_factory=list)  # the calls of the stage's latest turn
     doubts: dict[str, Operation] = field(default_factory=dict)  # unsafe calls that the model last heard were UNKNOWN
     requests: dict[str, Request] = field(default_factory=dict)
@@ -59,7 +60,7 @@ class State:
     replies: int = 0
     token_counts: tuple[int, int] = (0, 0)  # of the latest request: as estimated, and as reported
     answer: str | None = None  # the reply that ended the stage, if one has
-    cut_off: bool = False  # the latest reply hit the output limit, and the model has not been told
+    cut_off: bool = False  # the latest reply hit the output limit
 
     stage: Stage = "work"
     stages: Counter[Stage] = field(default_factory=Counter)
@@ -89,6 +90,13 @@ class State:
         if self.settings.timeout is None or self.status not in ON_THE_CLOCK:
             return None
         return self.status_since + self.settings.timeout - self.worked_s
+
+    def find(self, operation: str) -> Operation:
+        return self.operations[operation]
+
+    def request_id(self) -> str:
+        """The id that the next request gets."""
+        return f"{self.id}-r{len(self.requests) + 1}"
 
     def operation_id(self, offset: int = 0) -> str:
         """The id that the next operation gets."""

@@ -12,7 +12,7 @@ from perdure.core.messages import Usage
 from perdure.core.operations import Operation, Request
 from perdure.core.secrets import mask
 from perdure.core.state import State
-from perdure.core.status import CLAIMABLE, ENDED, Status
+from perdure.core.status import CLAIMABLE, ENDED, WORKING, Status
 from perdure.core.text import shorten
 
 Json = dict[str, Any]
@@ -148,19 +148,21 @@ def task_json(row: Row, state: State) -> Json:
         **row_json(msgspec.structs.replace(row, status=state.status.value, seq=state.seq, summary=summary)),
         "config": _plain(state.settings),
         "steps": [{"title": step.title, "status": step.status} for step in state.steps],
-        "operations": [operation_json(each) for each in unresolved + latest],
+        "operations": [operation_json(state, each) for each in unresolved + latest],
         "queued": [{"text": each.text, "steer": each.steer} for each in state.queue.values()],
         "warnings": list(state.warnings.values()),
     }
 
 
-def operation_json(operation: Operation) -> Json:
+def operation_json(state: State, operation: Operation) -> Json:
+    # An interrupted call stays RUNNING in the fold, so that whoever runs the task next deals with it.
+    is_left = operation.status is Outcome.RUNNING and operation.interruption and state.status not in WORKING
     return {
         "id": operation.id,
         "tool": operation.tool,
         "call_id": operation.call_id,
         "effect": operation.effect and operation.effect.value,
-        "status": operation.status.value,
+        "status": (Outcome.UNKNOWN if is_left else operation.status).value,
         "attempts": operation.attempts,
         "arguments": masked(operation.arguments, ARGUMENT_CHARACTERS),
         "output": None if operation.output is None else masked(operation.output, OUTPUT_CHARACTERS),

@@ -1,0 +1,1 @@
+"""The runtime: records what an engine decides, carries it out, and decides how a task ends."""

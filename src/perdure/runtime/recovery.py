@@ -1,0 +1,79 @@
+"""Finds the workers that are lost, and frees their tasks. It only makes a task claimable: work starts by one path."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from perdure.core.errors import Refused
+from perdure.runtime.log import amend
+from perdure.runtime.transitions import recovering
+from perdure.store import workers
+from perdure.store.dialect import Connection
+from perdure.store.store import Store
+from perdure.store.workers import WorkerRow
+
+# After a database restart or a long lock, the living look as dead as the dead do, until they have reconnected.
+# So a worker whose end cannot be seen must look lost for this long, to a watcher that can itself write.
+CONFIRM_S = 1.5
+
+_log = logging.getLogger("perdure.worker")
+
+
+class Recovery:
+    def __init__(self, store: Store, me: str | None = None) -> None:
+        self.suspects: dict[str, float] = {}  # since when
+        self.load: dict[str, int] = {}  # how many tasks each worker held at the latest sweep
+        self._store = store
+        self._me = me
+        self._outages = store.outages
+
+    async def sweep(self, only: str | None = None) -> None:
+        store = self._store
+        self.load, rows, unlocked = await store.read(self._look)
+        if store.outages != self._outages:
+            self.suspects, self._outages = {}, store.outages
+        suspects = {}
+        for worker in sorted({*self.load, *rows} - {self._me}):
+            if only not in (None, worker):
+                continue
+            is_gone = store.database.presence.is_gone(worker)
+            cause = "its process has ended" if is_gone else self._doubt(rows.get(worker), worker in unlocked, is_gone)
+            if cause is None:
+                continue
+            if is_gone or store.now() - self.suspects.get(worker, float("inf")) >= CONFIRM_S:
+                await self._release(worker, cause, bool(is_gone))
+                continue
+            if worker not in self.suspects:
+                await store.write(workers.touch)
+            suspects[worker] = self.suspects.get(worker, store.now())
+        self.suspects = suspects
+
+    def _look(self, connection: Connection) -> tuple[dict[str, int], dict[str, WorkerRow], set[str]]:
+        load = workers.load(connection)
+        rows = {row.id: row for row in workers.every(connection)}
+        locking = [row.id for row in rows.values() if row.session_lock and row.id != self._me]
+        return load, rows, connection.without_session_lock(locking) if locking else set()
+
+    def _doubt(self, row: WorkerRow | None, is_unlocked: bool, is_gone: bool | None) -> str | None:
+        if row is None:
+            return "it is not registered"
+        if self._store.now() - row.beat_at > row.lease_s:
+            return f"it is a zombie, silent for more than {row.lease_s:g} s"
+        return "its connection has ended" if is_unlocked and is_gone is None else None
+
+    async def _release(self, worker: str, cause: str, is_gone: bool) -> None:
+        store = self._store
+
+        async def recover(task: str) -> None:
+            with suppress(Refused):  # quarantined or deleted, and no obstacle to the rest
+                await amend(store, task, lambda state, _: recovering(state, worker, is_gone), taking_from=worker)
+
+        held = await store.read(workers.held_by, worker)
+        level = logging.INFO if is_gone and not held else logging.WARNING if is_gone else logging.ERROR
+        _log.log(level, "Worker %s is lost: %s. Tasks released: %d.", worker, cause, len(held))
+        for start in range(0, len(held), 16):
+            await asyncio.gather(*(recover(row.id) for row in held[start : start + 16]))
+        # Last, so that a sweep which stops halfway leaves the next one the same evidence.
+        await store.write(workers.remove, worker)
+        if is_gone:
+            store.database.presence.forget(worker)

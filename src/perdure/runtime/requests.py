@@ -1,0 +1,102 @@
+"""Requests to a person: opening one, and what each decision on it leads to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from perdure.core import events as e
+from perdure.core.errors import ConfigError, NotFound, Refused
+from perdure.core.events import Decision, Event, RequestKind
+from perdure.core.operations import Request
+from perdure.core.state import State
+from perdure.core.status import ENDED, Status
+from perdure.runtime.transitions import awaits_recovery, cancelling, refusal, resuming
+
+DECISIONS: dict[RequestKind, tuple[Decision, ...]] = {
+    "approval": ("approve", "reject"),
+    "question": ("answer", "reject"),
+    "plan": ("approve", "reject", "answer"),
+    "spec": ("approve", "reject", "answer"),
+    "unknown_outcome": ("happened", "not_happened"),
+    "recovery": ("approve", "reject", "answer"),
+}
+_PAST: dict[Decision, str] = {
+    "approve": "approved",
+    "reject": "rejected",
+    "answer": "answered",
+    "happened": 'resolved as "it happened"',
+    "not_happened": 'resolved as "it did not happen"',
+    "expired": "refused, because its deadline passed",
+}
+
+
+def opening(state: State, now: float, kind: RequestKind, text: str, **fields: Any) -> e.RequestOpened:
+    timeout = state.settings.request_timeout
+    return e.RequestOpened(state.request_id(), kind, text, expires_at=timeout and now + timeout, **fields)
+
+
+def settling(
+    state: State, is_held: bool, now: float, name: str | None, decision: Decision, text: str | None, by: str | None
+) -> Iterator[Event]:
+    request = _find(state, name)
+    opened = request.opened
+    if (opened.expires_at or now) < now:
+        raise Refused(f"Request {opened.request} was {_PAST['expired']}.")
+    if decision not in DECISIONS[opened.kind]:
+        ways = " or ".join(_PAST[each] for each in DECISIONS[opened.kind])
+        raise Refused(f"Request {opened.request} is of kind {opened.kind}, so it can only be {ways}.")
+    if decision == "not_happened" and is_held and opened.about and state.find(opened.about).may_be_alive:
+        raise Refused(f"Operation {opened.about} is still running, and may yet take effect. Wait until it has ended.")
+    if opened.kind == "recovery" and decision == "answer":
+        decision, text = _read_choice(opened, text or "")
+    if opened.request == awaits_recovery(state) and decision == "approve":
+        yield from resuming(state, by)
+    else:
+        yield from settled(state, is_held, e.RequestSettled(opened.request, decision, text, by))
+
+
+def settled(state: State, is_held: bool, event: e.RequestSettled) -> Iterator[Event]:
+    kind = state.open_requests[event.request].opened.kind
+    ends_task = kind in ("plan", "spec") or event.request == awaits_recovery(state)
+    yield event
+    if ends_task and event.decision in ("reject", "expired"):
+        yield from cancelling(state, is_held, event.by)
+    elif state.status is Status.WAITING_USER and not state.open_requests:
+        yield e.Running()
+
+
+def expiring(state: State, is_held: bool, now: float) -> Iterator[Event]:
+    for name, request in list(state.open_requests.items()):
+        if name in state.open_requests and state.status not in ENDED and (request.opened.expires_at or now + 1) <= now:
+            yield from settled(state, is_held, e.RequestSettled(name, "expired"))
+
+
+def _find(state: State, name: str | None) -> Request:
+    candidates = {} if state.status in ENDED else state.open_requests
+    if name is None and len(candidates) > 1:
+        raise ConfigError(f"Task {state.id} has several requests: {', '.join(candidates)}. Pick one with --request.")
+    if name is None:
+        request = next(iter(candidates.values()), None) or next(reversed(state.requests.values()), None)
+    else:
+        name = name.strip().lower()
+        request = state.requests.get(name) or state.requests.get(f"{state.id}-{name}")
+    if request is None and name is not None:
+        raise NotFound(f"Task {state.id} has no request {name}. See the open ones with: perdure inbox")
+    if request is None:
+        raise Refused(f"Task {state.id} is {state.status}, and has asked for nothing.")
+    if (before := request.settled) is not None:
+        how = _PAST[before.decision] + (f" by {before.by}" if before.by else "")
+        how += f": {before.text!r:.200}" if before.text else ""
+        raise Refused(f"Request {before.request} is settled: it was {how}. Task {state.id} is {state.status}.")
+    if request.opened.request not in candidates:
+        raise refusal(state, "given a decision")
+    return request
+
+
+def _read_choice(opened: e.RequestOpened, text: str) -> tuple[Decision, str | None]:
+    """The first option of a recovery request goes on and the last stops, so they equal approving and rejecting."""
+    choice = " ".join(text.lower().split())
+    if choice not in opened.options:
+        raise ConfigError(f"Request {opened.request} takes one of these answers: {', '.join(opened.options)}.")
+    if choice in (opened.options[0], opened.options[-1]):
+        return ("approve" if choice == opened.options[0] else "reject"), None
+    return "answer", choice

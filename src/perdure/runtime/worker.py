@@ -1,0 +1,221 @@
+"""A worker: claims the tasks of agents that it knows, runs them, sweeps, and hands them back when it stops."""
+
+import asyncio
+import logging
+import os
+import random
+import re
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from perdure.core.errors import Refused, StoreError
+from perdure.core.views import Row
+from perdure.runtime import deadlines, fairness, tracing
+from perdure.runtime.agent import AgentSpec
+from perdure.runtime.controls import new_id
+from perdure.runtime.execution import execute
+from perdure.runtime.log import TaskLog
+from perdure.runtime.recovery import Recovery
+from perdure.runtime.run import Run, Shared
+from perdure.store import workers
+from perdure.store.dialect import Connection, Unavailable
+from perdure.store.store import Store
+from perdure.store.workers import Lane, WorkerRow
+
+TICK_S = 0.25
+DRAIN_S = 25.0
+HAND_BACK_S = 8  # after the grace: for calls to wind down, and for the last commits
+AFTER_ERROR_S = 5
+
+_log = logging.getLogger("perdure.worker")
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    concurrency: int = 64
+    user_concurrency: int | None = None
+    heartbeat_s: float = 10
+    lease_s: float = 30
+
+
+class Worker:
+    def __init__(
+        self,
+        store: Store,
+        agents: Mapping[str, AgentSpec],
+        limits: Limits,
+        chance: random.Random,
+        *,
+        only: str | None = None,
+        sweeps: Sequence[Callable[[], Awaitable[bool]]] = (),
+    ) -> None:
+        """`only` keeps it to one task. Each of `sweeps` runs at every tick, and says whether it found work."""
+        host = re.sub(r"[^\w.-]", "", socket.gethostname())
+        self.id = f"{host.partition('.')[0]}-{os.getpid()}-{new_id(chance)[:6]}"
+        self._store = store
+        self._agents = agents
+        self._limits = limits
+        self._agent_limits = {name: agent.concurrency for name, agent in agents.items() if agent.concurrency}
+        self._only = only
+        self._sweeps = [partial(deadlines.sweep, store), *sweeps]
+        self._shared = Shared(chance)
+        names = "" if only else " ".join(agents)
+        self._row = WorkerRow(self.id, host, os.getpid(), names, limits.concurrency, limits.lease_s, store.now())
+        self._recovery = Recovery(store, self.id)
+        self._held: dict[tuple[str, int], asyncio.Task[None]] = {}  # by task and epoch
+        self._runs: set[Run] = set()
+        self._served: dict[Lane, float] = {}
+        self._wake = asyncio.Event()
+        self._idlers: list[asyncio.Future[None]] = []
+        self._loops: list[asyncio.Task[None]] = []
+        self._is_stopping = False
+
+    async def start(self) -> None:
+        store = self._store
+        store.database.presence.begin(self._row, self._limits.heartbeat_s)
+        self._shared.hold_fds = store.database.presence.hold_fds
+        await store.write(workers.beat, self._row, store.now())
+        store.on_hint(self._wake.set)
+        self._loops = [asyncio.create_task(self._serve()), asyncio.create_task(self._mind_lease())]
+        _log.info("Worker %s has started, for: %s.", self.id, ", ".join(self._agents))
+
+    async def idle(self) -> None:
+        """Return when, after a sweep, the worker holds no task and none is due."""
+        self._idlers.append(idler := asyncio.get_running_loop().create_future())
+        self._wake.set()
+        await idler
+
+    async def stop(self, grace_s: float = DRAIN_S) -> None:
+        """Start nothing more, give running tools this long, and hand every task back."""
+        store, self._is_stopping = self._store, True
+        self._wake.set()
+        self.hurry(grace_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace_s + HAND_BACK_S):
+                await asyncio.wait(self._loops[:1])  # a claim on its way must be handed back too
+                while self._held:
+                    await asyncio.wait(self._held.values())
+        is_clean = not self._held
+        for left in (*self._loops, *self._held.values()):
+            left.cancel()
+        store.database.presence.end(is_clean=is_clean)
+        if is_clean:
+            with suppress(Unavailable, StoreError):  # else another worker clears up
+                await store.write_once(workers.remove, self.id)
+                store.database.presence.forget(self.id)
+        _log.info("Worker %s has stopped.", self.id)
+
+    def hurry(self, grace_s: float) -> None:
+        for run in self._runs:
+            run.leave(grace_s)
+
+    async def _serve(self) -> None:
+        loop, sweep_at = asyncio.get_running_loop(), 0.0
+        while not self._is_stopping:
+            self._wake.clear()
+            idlers, is_busy, wait_s = list(self._idlers), bool(self._held), TICK_S
+            try:
+                if loop.time() >= sweep_at or (idlers and not is_busy):
+                    is_busy |= await self._sweep()
+                    sweep_at = loop.time() + TICK_S
+                next_at = await self._claim()
+                is_busy |= next_at <= self._store.now() or bool(self._held)
+                wait_s = min(sweep_at - loop.time(), max(next_at - self._store.now(), 0) or TICK_S)
+            except Unavailable as error:
+                is_busy = True
+                await self._store.wait_out(error)
+            except Exception as error:
+                _log.error("Worker %s cannot look for work: %s", self.id, error, exc_info=_is_bug(error))
+                self._answer(idlers, error)
+                wait_s = AFTER_ERROR_S
+            if not is_busy:
+                self._answer(idlers, None)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await self._wake.wait()
+
+    def _answer(self, idlers: list[asyncio.Future[None]], error: Exception | None) -> None:
+        self._idlers = [idler for idler in self._idlers if idler not in idlers]
+        for idler in idlers:
+            if not idler.done():
+                idler.set_exception(error) if error else idler.set_result(None)
+
+    async def _sweep(self) -> bool:
+        await self._recovery.sweep()
+        if self._recovery.load.get(self.id, 0) > len(self._held):  # the answer to a claim was lost
+            for row in await self._store.read(workers.held_by, self.id):
+                self._begin(row)
+        found = [await sweep() for sweep in self._sweeps]
+        return any(found) or bool(self._recovery.suspects)
+
+    async def _claim(self) -> float:
+        """Claim what is due, and say when the next task is."""
+        store, limits = self._store, self._limits
+        free = limits.concurrency - len(self._held)
+        if free <= 0 or self._has_lost_lease():
+            return store.now()
+        only, lanes, busy = await store.read(self._look)
+        now = store.now()
+        self._served = {lane: at for lane, at in self._served.items() if lane in lanes}
+        due = sorted((lane for lane in lanes if lanes[lane] <= now), key=lambda x: (self._served.get(x, 0), lanes[x]))
+        allot = partial(fairness.allot, due, free, self._agent_limits, limits.user_concurrency)
+        if not self._is_stopping and allot(busy):
+            is_limited = bool(self._agent_limits or limits.user_concurrency)
+            for row in await store.write_once(workers.claim, self.id, now, allot, is_limited, only):
+                self._served[Lane(row.agent, row.user or "")] = now
+                self._begin(row)
+                self._wake.set()  # a short lane may have left slots over
+        return min(lanes.values(), default=float("inf"))
+
+    def _look(self, connection: Connection) -> tuple[list[str] | None, dict[Lane, float], Counter[Lane]]:
+        only = None if self._only is None else [self._only]
+        lanes = {lane: at for lane, at in workers.lanes(connection, only).items() if lane.agent in self._agents}
+        is_limited = lanes and (self._agent_limits or self._limits.user_concurrency)
+        return only, lanes, workers.busy_lanes(connection) if is_limited else Counter()
+
+    def _begin(self, row: Row) -> None:
+        def ended(_: object) -> None:
+            del self._held[row.id, row.epoch]
+            self._wake.set()
+
+        if (row.id, row.epoch) not in self._held:
+            held = self._held[row.id, row.epoch] = asyncio.create_task(self._hold(row), name=f"perdure-{row.id}")
+            held.add_done_callback(ended)
+
+    async def _hold(self, row: Row) -> None:
+        try:
+            log = await TaskLog.load(self._store, row.id)
+            if log.row.epoch != row.epoch:
+                return
+            self._runs.add(run := Run(log, self._agents[row.agent], self._shared))
+            try:
+                if self._is_stopping:
+                    run.leave(0)
+                with tracing.task_span(log):
+                    await execute(run)
+            finally:
+                self._runs.remove(run)
+        except Refused:  # quarantined or deleted
+            return
+        except Exception as error:  # the task is still ours, and a later sweep starts it again from its log
+            _log.error("Task %s is stuck: %s", row.id, error, exc_info=_is_bug(error), extra={"task": row.id})
+            await asyncio.sleep(AFTER_ERROR_S)
+
+    def _has_lost_lease(self) -> bool:
+        beat_at = max(self._store.database.presence.beat_at, self._row.started_at)
+        return self._store.now() - beat_at > self._limits.lease_s
+
+    async def _mind_lease(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            if self._has_lost_lease() and not all(run.is_leaving for run in self._runs):
+                _log.error("Worker %s could not renew its lease, so it stops its own work.", self.id)
+                self.hurry(0)
+
+
+def _is_bug(error: Exception) -> bool:
+    return not isinstance(error, StoreError)

@@ -1,0 +1,1 @@
+"""The store: one logic over two dialects, SQLite and PostgreSQL."""

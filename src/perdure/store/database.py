@@ -1,0 +1,170 @@
+"""The threads that talk to the database: one that writes for all tasks, a few that read, one that listens."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from perdure.core.errors import StoreError
+from perdure.store.dialect import Connection, Dialect, Unavailable
+from perdure.store.presence import Presence, ProcessPresence
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+READERS = 2
+MAX_GROUP = 1000
+
+# Does the same work for several callers, in one commit, and gives each its result.
+GroupWork = Callable[[Connection, Sequence[A]], Sequence[T]]
+
+
+class Database(Protocol):
+    """All that the store takes from the world, so that a simulation can stand in for it."""
+
+    label: str
+    presence: Presence
+
+    def now(self) -> float: ...
+
+    def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]: ...
+
+    def write(self, work: GroupWork[A, T], argument: A, *, announce: bool) -> asyncio.Future[T]:
+        """Writes take effect in the order of these calls."""
+
+    def listen(self, on_hint: Callable[[], None]) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class Link:
+    """One thread's connection, made again after it is lost."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._connection: Connection | None = None
+
+    def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            self._connection = self._connection or self._dialect.connect()
+            return work(self._connection, *arguments)
+        except Exception as error:
+            explained = self._dialect.explain(error)
+            if explained is error:
+                raise
+            self.close()
+            raise explained from error
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(Exception):
+                connection.close()
+
+
+class _Job(NamedTuple):
+    work: GroupWork[Any, Any]
+    argument: Any
+    announce: bool
+    future: asyncio.Future[Any]
+
+
+class ThreadedDatabase:
+    def __init__(self, dialect: Dialect) -> None:
+        self.label = dialect.label
+        self.now = dialect.now
+        self.presence: Presence = ProcessPresence(dialect, Link(dialect))
+        self._dialect = dialect
+        self._loop = asyncio.get_running_loop()
+        self._closed = threading.Event()
+        self._writes: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._ended = [self._serve("writer", self._writes, MAX_GROUP)]
+        self._ended += [self._serve("reader", self._reads, 1) for _ in range(READERS)]
+
+    def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
+        return self._submit(self._reads, lambda connection, _: [work(connection)], None, False)
+
+    def write(self, work: GroupWork[A, T], argument: A, *, announce: bool) -> asyncio.Future[T]:
+        return self._submit(self._writes, work, argument, announce)
+
+    def listen(self, on_hint: Callable[[], None]) -> None:
+        def listen() -> None:
+            while not self._closed.is_set():
+                with suppress(Exception):  # hints are only hints, and those who poll report an outage
+                    self._dialect.listen(lambda: self._tell(on_hint), self._closed)
+                self._closed.wait(0.5)
+
+        threading.Thread(target=listen, name="perdure-listener", daemon=True).start()
+
+    async def close(self) -> None:
+        self._closed.set()
+        for jobs in (self._writes, *[self._reads] * READERS):
+            jobs.put(None)
+        await asyncio.wait(self._ended, timeout=5)  # a thread may be stuck on a server that has gone silent
+
+    def _submit(
+        self, jobs: queue.SimpleQueue[_Job | None], work: GroupWork[Any, T], argument: Any, announce: bool
+    ) -> asyncio.Future[T]:
+        if self._closed.is_set():
+            raise StoreError("The store is closed. Use a runtime and its tasks inside its `with` block.")
+        future = self._loop.create_future()
+        jobs.put(_Job(work, argument, announce, future))
+        return future
+
+    def _serve(self, name: str, jobs: queue.SimpleQueue[_Job | None], at_once: int) -> asyncio.Future[None]:
+        ended = self._loop.create_future()
+
+        def serve() -> None:
+            link, is_open = Link(self._dialect), True
+            while is_open:
+                taken = [jobs.get()]
+                while len(taken) < at_once and not jobs.empty():
+                    taken.append(jobs.get())
+                is_open = taken[-1] is not None
+                self._do_all(link, list(filter(None, taken)))
+            link.close()
+            self._tell(ended.set_result, None)
+
+        threading.Thread(target=serve, name=f"perdure-{name}", daemon=True).start()
+        return ended
+
+    def _do_all(self, link: Link, jobs: list[_Job]) -> None:
+        for _, group in groupby(jobs, lambda job: job.work):
+            self._do(link, list(group))
+        if any(job.announce for job in jobs):
+            with suppress(Unavailable, StoreError):
+                link.call(lambda connection: connection.announce())
+
+    def _do(self, link: Link, group: list[_Job]) -> None:
+        try:
+            results = link.call(group[0].work, [job.argument for job in group])
+        except Exception as error:
+            if len(group) == 1 or isinstance(error, Unavailable):
+                self._tell(_fail, group, error)
+                return
+            for job in group:  # so that the one at fault fails alone
+                self._do(link, [job])
+        else:
+            self._tell(_succeed, group, results)
+
+    def _tell(self, callback: Callable[..., None], *arguments: Any) -> None:
+        try:  # noqa: SIM105 (this runs for every commit)
+            self._loop.call_soon_threadsafe(callback, *arguments)
+        except RuntimeError:  # the loop has closed, so nobody waits
+            pass
+
+
+def _succeed(group: list[_Job], results: Sequence[Any]) -> None:
+    for job, result in zip(group, results, strict=True):
+        if not job.future.done():
+            job.future.set_result(result)
+
+
+def _fail(group: list[_Job], error: Exception) -> None:
+    for job in group:
+        if not job.future.done():
+            job.future.set_exception(error)

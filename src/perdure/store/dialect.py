@@ -1,0 +1,84 @@
+"""What the store needs of a database. Statements are written for PostgreSQL, with `?` for values."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from perdure.core.views import Index
+
+
+class Unavailable(Exception):
+    """The database is locked, full or away. A write that met this may still have been committed."""
+
+
+class StoredEvent(NamedTuple):
+    task: str
+    seq: int
+    at: float
+    status: str
+    version: int
+    data: bytes
+
+
+class Append(Struct):
+    """Events and their effect on the task's row, applied only if the row still has this `after` and `epoch`."""
+
+    task: str
+    after: int
+    epoch: int
+    events: list[StoredEvent]
+    summary: bytes
+    index: Index
+    at: float
+    reindex: bool  # whether `index` differs from the row's
+    release: bool
+    clear_live: bool
+
+
+class Connection(Protocol):
+    """Used by one thread at a time."""
+
+    def run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]: ...
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    def transaction(self, *, durable: bool = True, exclusive: str | None = None) -> AbstractContextManager[None]:
+        """Transactions that name the same `exclusive` run one at a time."""
+
+    def append(self, appends: Sequence[Append]) -> set[str]:
+        """Apply, in one commit, those whose condition holds, and give their tasks. No task appears twice."""
+
+    def tables(self) -> set[str]: ...
+
+    def announce(self) -> None:
+        """Hint to other processes that there is something to look at."""
+
+    def hold_session_lock(self, worker: str) -> bool:
+        """Take a lock that the database frees when this connection ends, and say whether there is such a thing."""
+
+    def without_session_lock(self, workers: Sequence[str]) -> set[str]: ...
+
+    def close(self) -> None: ...
+
+
+class Dialect(Protocol):
+    label: str  # for messages: never holds a password
+    lock_folder: Path
+
+    def now(self) -> float:
+        """The time that all users of the database agree on."""
+
+    def connect(self) -> Connection: ...
+
+    def prepare(self, connection: Connection) -> None:
+        """Raise StoreError if this is no place for a store; else make it ready for one."""
+
+    def explain(self, error: Exception) -> Exception:
+        """The driver's error as Unavailable or StoreError, or as it is if it is neither."""
+
+    def listen(self, on_hint: Callable[[], None], closed: threading.Event) -> None:
+        """Call `on_hint` when another connection may have written, until `closed` is set."""

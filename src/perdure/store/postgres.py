@@ -1,0 +1,211 @@
+"""The PostgreSQL dialect. It keeps nothing in a session that it needs for being correct, so a pooler will do."""
+
+import os
+import re
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
+
+from perdure.core import secrets
+from perdure.core.errors import StoreError
+from perdure.store.dialect import Append, Connection, Unavailable
+
+FROZEN_MS = 5000  # how long a frozen process can keep a transaction, and so its row locks
+
+_WORKER_LOCKS, _EXCLUSIVE_LOCKS = 0x70657264, 0x70657265  # the first halves of our advisory keys
+_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+    "fallback_application_name": "perdure",
+    "client_encoding": "UTF8",
+}
+# Every query has an index. A plan cached while a table was small would go on scanning it as it grows.
+_SESSION = "SET enable_seqscan = off; SET jit = off"
+_SYNCED = (
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+)
+
+# One statement, so one round trip, and no transaction is left open while this process might be frozen.
+_APPEND = """
+    WITH moved AS (
+        UPDATE perdure_tasks t SET seq = a.seq, summary = decode(a.summary, 'base64'), status = a.status,
+            ready_at = a.ready_at, expires_at = a.expires_at, asking = a.asking, finished_at = a.finished_at,
+            changed_at = coalesce(a.changed_at, t.changed_at), quarantine = NULL,
+            epoch = t.epoch + a.release::int, worker = CASE WHEN a.release THEN NULL ELSE t.worker END
+        FROM json_to_recordset($1::json) AS a(task text, after bigint, epoch bigint, seq bigint, summary text,
+            status text, ready_at float8, expires_at float8, asking bool, finished_at float8, changed_at float8,
+            release bool, clear_live bool)
+        WHERE t.id = a.task AND t.seq = a.after AND t.epoch = a.epoch
+        RETURNING t.id, a.clear_live
+    ), added AS (
+        INSERT INTO perdure_events SELECT task, seq, at, status, version, decode(data, 'base64')
+        FROM json_to_recordset($2::json) AS e(task text, seq bigint, at float8, status text, version int, data text)
+        WHERE task IN (SELECT id FROM moved)
+    ), cleared AS (
+        DELETE FROM perdure_live WHERE task = ANY(ARRAY(SELECT id FROM moved WHERE clear_live))
+    )
+    SELECT id FROM moved"""
+
+
+class Postgres:
+    def __init__(self, url: str) -> None:
+        try:
+            given = conninfo_to_dict(url)
+        except (psycopg.Error, ValueError):  # its message quotes the URL, and so the password
+            raise StoreError(
+                "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+                "with any of @ : / % in the password percent-encoded."
+            ) from None
+        if "@" in str(given.get("host")) + str(given.get("dbname")) or not re.fullmatch(
+            r"[\d,]*", str(given.get("port") or "")
+        ):  # what would be printed as a host or a port is the rest of a password
+            raise StoreError("The PostgreSQL URL has a bad port, or a password with @ or /. Write those as %40, %2F.")
+        secrets.remember(str(given.get("password") or ""))
+        self._options: dict[str, Any] = _DEFAULTS | given
+        self._skew_s = 0.0
+        place = ":".join(str(given[part]) for part in ("host", "port") if given.get(part))
+        self.label = f"postgresql://{place}/{given.get('dbname', '')}"
+        self.lock_folder = Path(tempfile.gettempdir(), f"perdure-workers-{os.getuid()}")
+
+    def now(self) -> float:
+        return time.time() + self._skew_s
+
+    def connect(self) -> "PostgresConnection":
+        return PostgresConnection(psycopg.connect(autocommit=True, **self._options), self)
+
+    def prepare(self, connection: Connection) -> None:
+        if connection.run("SHOW transaction_read_only") == [("on",)]:
+            raise StoreError(f"The store {self.label} is read-only. Connect to the primary, as a user who may write.")
+
+    def explain(self, error: Exception) -> Exception:
+        if not isinstance(error, psycopg.Error):
+            return error
+        text, state = secrets.scrub(" ".join(str(error).split())), error.sqlstate or ""
+        # 25 is a transaction that timed out, or a primary that has become a standby; 54 is a value too large.
+        if (isinstance(error, psycopg.OperationalError | psycopg.InterfaceError) and state[:2] != "54") or (
+            state[:2] == "25"
+        ):
+            return Unavailable(text)
+        return StoreError(f"The store {self.label} refused a statement: {text}")
+
+    def listen(self, on_hint: Callable[[], None], closed: threading.Event) -> None:
+        with closing(self.connect()) as connection:
+            if connection.is_pooled:
+                closed.wait()
+                return
+            connection.raw.execute("LISTEN perdure")
+            while not closed.is_set():
+                for _ in connection.raw.notifies(timeout=0.5):
+                    on_hint()
+
+    def set_clock(self, connection: "PostgresConnection") -> None:
+        before = time.time()
+        [(server,)] = connection.run("SELECT extract(epoch FROM clock_timestamp())::float8")
+        after = time.time()
+        if not before + self._skew_s <= server <= after + self._skew_s:  # else the reading agrees with what we have
+            self._skew_s = server - (before + after) / 2
+
+
+class PostgresConnection:
+    def __init__(self, raw: psycopg.Connection[Any], dialect: Postgres) -> None:
+        self.raw = raw
+        self._dialect = dialect
+        self._cursor = psycopg.RawCursor(raw)
+        self._holds_lock = False
+        raw.prepare_threshold = None
+        # A pooler makes up the process id that it gives its clients.
+        self.is_pooled = self.run("SELECT pg_backend_pid()") != [(raw.info.backend_pid,)]
+        if not self.is_pooled:
+            raw.execute(f"{_SESSION}; {_SYNCED}")
+            raw.prepare_threshold = 2
+        dialect.set_clock(self)
+
+    def run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
+        cursor = self._cursor.execute(_respell(sql), values or None)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._cursor.executemany(_respell(sql), rows)
+
+    @contextmanager
+    def transaction(self, *, durable: bool = True, exclusive: str | None = None) -> Iterator[None]:
+        if self.raw.info.transaction_status is not TransactionStatus.IDLE:
+            yield
+            return
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {FROZEN_MS}"
+        if not durable:
+            begin += "; SET LOCAL synchronous_commit = off"
+        if exclusive:
+            begin += f"; SELECT pg_advisory_xact_lock({_EXCLUSIVE_LOCKS}, {_key(exclusive)})"
+        try:
+            self._cursor.execute(begin, prepare=False)
+            yield
+            self.raw.commit()
+        except BaseException:
+            with suppress(psycopg.Error):
+                self.raw.rollback()
+            raise
+
+    def append(self, appends: Sequence[Append]) -> set[str]:
+        moves = [
+            {
+                "task": each.task,
+                "after": each.after,
+                "epoch": each.epoch,
+                "seq": each.after + len(each.events),
+                "summary": each.summary,
+                "changed_at": each.at if each.reindex or each.release else None,
+                "release": each.release,
+                "clear_live": each.clear_live,
+                **msgspec.structs.asdict(each.index),
+            }
+            for each in sorted(appends, key=lambda each: each.task)  # one lock order everywhere
+        ]
+        events = [event._asdict() for each in appends for event in each.events]
+        return {task for (task,) in self.run(_APPEND, *(msgspec.json.encode(it).decode() for it in (moves, events)))}
+
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.run("SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema")}
+
+    def announce(self) -> None:
+        # On its own, since NOTIFY takes a server-wide lock when its transaction commits.
+        self._cursor.execute("NOTIFY perdure")
+
+    def hold_session_lock(self, worker: str) -> bool:
+        self._dialect.set_clock(self)  # which also finds out whether the session is still there
+        if not self._holds_lock and not self.is_pooled:
+            self.run(f"SELECT pg_advisory_lock_shared({_WORKER_LOCKS}, {_key(worker)})")
+            self._holds_lock = True
+        return self._holds_lock
+
+    def without_session_lock(self, workers: Sequence[str]) -> set[str]:
+        held = set(self.run(f"SELECT objid FROM pg_locks WHERE locktype = 'advisory' AND classid = {_WORKER_LOCKS}"))
+        return {worker for worker in workers if (_key(worker),) not in held}
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+def _key(name: str) -> int:
+    return zlib.crc32(name.encode()) & 0x7FFFFFFF
+
+
+@lru_cache(maxsize=512)
+def _respell(sql: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)

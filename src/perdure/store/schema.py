@@ -1,0 +1,96 @@
+"""The tables, as a list of migrations. A new store takes the same steps as an old one, so they cannot differ."""
+
+from perdure.core.errors import StoreError
+from perdure.store.dialect import Connection, Dialect
+
+MIGRATIONS: list[str] = [
+    """
+    CREATE TABLE perdure_tasks (
+        id TEXT COLLATE "C" PRIMARY KEY,
+        agent TEXT NOT NULL,
+        owner TEXT,
+        lane TEXT COLLATE "C" NOT NULL,
+        submit_key TEXT,
+        title TEXT NOT NULL,
+        parent TEXT COLLATE "C",
+        created_at DOUBLE PRECISION NOT NULL,
+        status TEXT NOT NULL,
+        ready_at DOUBLE PRECISION,
+        expires_at DOUBLE PRECISION,
+        asking BOOLEAN NOT NULL,
+        finished_at DOUBLE PRECISION,
+        changed_at DOUBLE PRECISION NOT NULL,
+        seq BIGINT NOT NULL,
+        epoch BIGINT NOT NULL,
+        worker TEXT,
+        quarantine TEXT,
+        summary BYTEA NOT NULL
+    );
+    CREATE UNIQUE INDEX perdure_tasks_key ON perdure_tasks (submit_key) WHERE submit_key IS NOT NULL;
+    CREATE INDEX perdure_tasks_ready ON perdure_tasks (lane, ready_at) WHERE ready_at IS NOT NULL AND worker IS NULL;
+    CREATE INDEX perdure_tasks_held ON perdure_tasks (worker, lane) WHERE worker IS NOT NULL;
+    CREATE INDEX perdure_tasks_expiring ON perdure_tasks (expires_at) WHERE expires_at IS NOT NULL;
+    CREATE INDEX perdure_tasks_asking ON perdure_tasks (created_at, id) WHERE asking;
+    CREATE INDEX perdure_tasks_created ON perdure_tasks (created_at, id);
+    CREATE INDEX perdure_tasks_status ON perdure_tasks (status, created_at, id);
+    CREATE INDEX perdure_tasks_owner ON perdure_tasks (owner, created_at, id) WHERE owner IS NOT NULL;
+    CREATE INDEX perdure_tasks_parent ON perdure_tasks (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX perdure_tasks_changed ON perdure_tasks (changed_at);
+    CREATE TABLE perdure_events (
+        task TEXT COLLATE "C" NOT NULL,
+        seq BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        status TEXT NOT NULL,
+        version INTEGER NOT NULL,
+        data BYTEA NOT NULL,
+        PRIMARY KEY (task, seq)
+    );
+    CREATE TABLE perdure_live (
+        task TEXT COLLATE "C" NOT NULL,
+        stream BIGINT NOT NULL,
+        start BIGINT NOT NULL,
+        data BYTEA NOT NULL,
+        PRIMARY KEY (task, stream, start)
+    );
+    CREATE TABLE perdure_workers (
+        id TEXT PRIMARY KEY,
+        host TEXT NOT NULL,
+        pid BIGINT NOT NULL,
+        agents TEXT NOT NULL,
+        concurrency INTEGER NOT NULL,
+        lease_s DOUBLE PRECISION NOT NULL,
+        started_at DOUBLE PRECISION NOT NULL,
+        beat_at DOUBLE PRECISION NOT NULL,
+        session_lock BOOLEAN NOT NULL
+    )
+    """,
+]
+
+
+def migrate(connection: Connection, dialect: Dialect) -> None:
+    """Bring the store up to date. One that is newer, read-only or no store at all is refused before any write."""
+    found = _version(connection, dialect)
+    dialect.prepare(connection)
+    if found == len(MIGRATIONS):
+        return
+    with connection.transaction(exclusive="migrate"):
+        found = _version(connection, dialect)  # another process may have been first
+        if found == 0:
+            connection.run("CREATE TABLE perdure_meta (version INTEGER NOT NULL)")
+            connection.run("INSERT INTO perdure_meta VALUES (0)")
+        for migration in MIGRATIONS[found:]:
+            for statement in migration.split(";"):
+                connection.run(statement)
+        connection.run("UPDATE perdure_meta SET version = ?", len(MIGRATIONS))
+
+
+def _version(connection: Connection, dialect: Dialect) -> int:
+    if "perdure_meta" not in connection.tables():
+        return 0
+    version: int = connection.run("SELECT coalesce(max(version), 0) FROM perdure_meta")[0][0]
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"The store {dialect.label} has format {version}, from a newer release; this one reads up to "
+            f"{len(MIGRATIONS)}. Upgrade Perdure. The store was not changed."
+        )
+    return version

@@ -1,0 +1,151 @@
+"""The statements on tasks and their logs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from perdure.core.views import Index, Row
+from perdure.store.dialect import Append, Connection, StoredEvent
+
+COLUMNS = "id, agent, owner, title, parent, created_at, status, finished_at, seq, epoch, worker, quarantine, summary"
+_WHOLE = 2**62
+
+
+class NewTask(Struct):
+    row: Row
+    index: Index
+    key: str | None
+    events: Sequence[StoredEvent]
+
+
+class Mark(NamedTuple):
+    """How far a task has come."""
+
+    seq: int
+    epoch: int
+    status: str
+    worker: str | None
+
+
+class Filter(Struct, frozen=True):
+    statuses: Sequence[str] = ()
+    agent: str | None = None
+    user: str | None = None
+    parent: str | None = None
+    search: str | None = None
+    asking: bool = False
+    before: tuple[float, str] | None = None  # the creation time and id that the previous page ended with
+
+
+def lane_of(agent: str, user: str | None) -> str:
+    return f"{agent}\n{user or ''}"
+
+
+def create(connection: Connection, tasks: Sequence[NewTask]) -> list[str | None]:
+    """Store each task and give its id; or the id of the task that has its key; or None if only its id is taken."""
+    with connection.transaction():
+        return [_create(connection, task) for task in tasks]
+
+
+def _create(connection: Connection, task: NewTask) -> str | None:
+    row, index = task.row, task.index
+    key = None if task.key is None else f"{row.user or ''}\n{task.key}"
+    values = (*msgspec.structs.astuple(row), lane_of(row.agent, row.user), key, index.ready_at, index.expires_at)
+    if connection.run(
+        f"INSERT INTO perdure_tasks ({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at) "
+        f"VALUES ({', '.join('?' * 19)}) ON CONFLICT DO NOTHING RETURNING id",
+        *(*values, index.asking, task.events[-1].at),
+    ):
+        connection.many("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", task.events)
+        return row.id
+    found = connection.run("SELECT id FROM perdure_tasks WHERE submit_key = ?", key)
+    return found[0][0] if found else None
+
+
+def append(connection: Connection, appends: Sequence[Append]) -> list[bool]:
+    firsts = {each.task: each for each in reversed(appends)}  # of two for one task, at most one can hold
+    applied = connection.append(list(firsts.values()))
+    return [each.task in applied and firsts[each.task] is each for each in appends]
+
+
+def holds(connection: Connection, event: StoredEvent) -> bool:
+    """Whether the log has this very event. The lock waits out a commit that the server is still working on."""
+    with connection.transaction():
+        get(connection, event.task, lock=True)
+        return events(connection, event.task, event.seq - 1, event.seq) == [event]
+
+
+def get(connection: Connection, task: str, *, lock: bool = False) -> Row | None:
+    found = connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE id = ?{' FOR UPDATE' * lock}", task)
+    return Row(*found[0]) if found else None
+
+
+def events(connection: Connection, task: str, after: int = 0, last: int = _WHOLE) -> list[StoredEvent]:
+    rows = connection.run(
+        "SELECT * FROM perdure_events WHERE task = ? AND seq > ? AND seq <= ? ORDER BY seq", task, after, last
+    )
+    return list(map(StoredEvent._make, rows))
+
+
+def get_with_events(
+    connection: Connection, task: str, after: int = 0, lock: bool = False
+) -> tuple[Row | None, list[StoredEvent]]:
+    row = get(connection, task, lock=lock)
+    return row, events(connection, task, after, row.seq) if row and row.seq > after else []
+
+
+def starting_with(connection: Connection, prefix: str, user: str | None) -> list[str]:
+    mine, values = ("", []) if user is None else (" AND owner = ?", [user])
+    rows = connection.run(
+        f"SELECT id FROM perdure_tasks WHERE id >= ? AND id < ?{mine} ORDER BY id LIMIT 5", prefix, prefix + "~", *values
+    )
+    return [task for (task,) in rows]
+
+
+def newest(connection: Connection, only: Filter, limit: int) -> list[Row]:
+    if len(only.statuses) > 1:  # each status has its own run of the index
+        parts = (msgspec.structs.replace(only, statuses=[status]) for status in set(only.statuses))
+        rows = [row for part in parts for row in newest(connection, part, limit)]
+        return sorted(rows, key=lambda row: (row.created_at, row.id), reverse=True)[:limit]
+    pattern = (only.search or "").replace("!", "!!").replace("%", "!%").replace("_", "!_")
+    conditions: dict[str, Any] = {
+        "status = ?": only.statuses,
+        "agent = ?": only.agent and [only.agent],
+        "owner = ?": only.user and [only.user],
+        "parent = ?": only.parent and [only.parent],
+        "(created_at, id) < (?, ?)": only.before,
+        "(lower(title) LIKE lower(?) ESCAPE '!' OR id LIKE lower(?) ESCAPE '!')": pattern
+        and [f"%{pattern}%", f"{pattern}%"],
+    }
+    used = {sql: values for sql, values in conditions.items() if values}
+    where = " AND ".join([*used, "asking" if only.asking else "TRUE"])
+    found = connection.run(
+        f"SELECT {COLUMNS} FROM perdure_tasks WHERE {where} ORDER BY created_at DESC, id DESC LIMIT ?",
+        *[value for values in used.values() for value in values],
+        limit,
+    )
+    return [Row(*row) for row in found]
+
+
+def marks(connection: Connection, tasks: list[str]) -> dict[str, Mark]:
+    rows = connection.run("SELECT id, seq, epoch, status, worker FROM perdure_tasks WHERE id = ANY(?)", tasks)
+    return {row[0]: Mark._make(row[1:]) for row in rows}
+
+
+def expired(connection: Connection, now: float, limit: int) -> list[str]:
+    """A worker minds the time limit of a task that it holds, but not the deadlines of its requests."""
+    rows = connection.run(
+        "SELECT id FROM perdure_tasks WHERE expires_at <= ? AND (worker IS NULL OR asking) ORDER BY expires_at LIMIT ?",
+        *(now, limit),
+    )
+    return [task for (task,) in rows]
+
+
+def quarantine(connection: Connection, task: str, cause: str, now: float) -> None:
+    connection.run(
+        "UPDATE perdure_tasks SET quarantine = ?, ready_at = NULL, expires_at = NULL, asking = FALSE, worker = NULL, "
+        "epoch = epoch + 1, changed_at = ? WHERE id = ? AND quarantine IS NULL",
+        *(cause, now, task),
+    )

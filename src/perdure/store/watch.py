@@ -1,0 +1,126 @@
+"""Tells those who wait on tasks when they move: at once for this process's writes, by one poll for all others."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from perdure.core.errors import StoreError
+from perdure.store import live, tasks
+from perdure.store.dialect import Connection
+from perdure.store.live import LiveText, Piece
+from perdure.store.tasks import Mark
+
+if TYPE_CHECKING:
+    from perdure.store.store import Store
+
+VIEWED_S = 0.1  # between polls, where no hint comes
+UNVIEWED_S = 0.5
+REST_S = 0.01
+REST_PER_TASK_S = 0.0001
+
+GONE = Mark(2**62, 2**62, "DELETED", None)
+
+
+class Watched:
+    def __init__(self) -> None:
+        self.mark = Mark(0, 0, "", None)
+        self.live: LiveText | None = None  # as polled, and never older than `mark`
+        self.error: StoreError | None = None
+        self.callbacks: list[Callable[[], None]] = []
+        self.watchers = self.viewers = 0
+
+    def notify(self) -> None:
+        for callback in self.callbacks:
+            callback()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until the task has been seen, and the condition holds."""
+        met = asyncio.get_running_loop().create_future()
+
+        def check() -> None:
+            if met.done():
+                return
+            if self.error is not None:
+                met.set_exception(self.error)
+            elif self.mark.seq and condition():
+                met.set_result(None)
+
+        check()
+        self.callbacks.append(check)
+        try:
+            await met
+        finally:
+            self.callbacks.remove(check)
+
+
+class Watch:
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._watched: dict[str, Watched] = {}
+        self._wake = asyncio.Event()
+        self._poller: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def of(self, task: str, *, viewer: bool = False) -> Iterator[Watched]:
+        """Only for a viewer is live text fetched, and every event noticed promptly."""
+        watched = self._watched.get(task) or self._watched.setdefault(task, Watched())
+        watched.watchers += 1
+        watched.viewers += viewer
+        if self._poller is None or self._poller.done():
+            self._store.on_hint(self._wake.set)
+            self._poller = asyncio.create_task(self._poll_forever())
+        self._wake.set()
+        try:
+            yield watched
+        finally:
+            watched.watchers -= 1
+            watched.viewers -= viewer
+            if not watched.watchers:
+                del self._watched[task]
+
+    def moved(self, task: str, mark: Mark) -> None:
+        if (watched := self._watched.get(task)) and mark[:2] > watched.mark[:2]:
+            watched.mark, watched.live = mark, None
+            watched.notify()
+
+    def streamed(self, task: str) -> None:
+        if (watched := self._watched.get(task)) and watched.viewers:
+            watched.notify()
+
+    def close(self, error: StoreError) -> None:
+        if self._poller is not None:
+            self._poller.cancel()
+        for watched in self._watched.values():
+            watched.error = error
+            watched.notify()
+
+    async def _poll_forever(self) -> None:
+        while True:
+            is_viewed = any(watched.viewers for watched in self._watched.values())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(VIEWED_S if is_viewed else UNVIEWED_S if self._watched else None):
+                    await self._wake.wait()
+            self._wake.clear()
+            try:
+                await self._poll(dict(self._watched))
+            except StoreError as error:
+                self.close(error)
+            await asyncio.sleep(REST_S + REST_PER_TASK_S * len(self._watched))
+
+    async def _poll(self, polled: dict[str, Watched]) -> None:
+        viewed = {
+            task: (watched.live.stream, watched.live.length) if watched.live else (0, 0)
+            for task, watched in polled.items()
+            if watched.viewers and task not in self._store.streams
+        }
+
+        def look(connection: Connection) -> tuple[dict[str, Mark], dict[str, list[Piece]]]:
+            return tasks.marks(connection, list(polled)), live.read(connection, viewed) if viewed else {}
+
+        marks, pieces = await self._store.read(look) if polled else ({}, {})
+        for task, watched in polled.items():
+            mark = marks.get(task, GONE)
+            if mark[:2] >= watched.mark[:2] and (mark != watched.mark or task in pieces or watched.live):
+                watched.mark, watched.live = mark, live.extended(watched.live, pieces.get(task, ()))
+                watched.notify()
