@@ -1,0 +1,7 @@
+"""Model objects, which set the URL, key, output limit, idle deadline and price for one agent."""
+
+from perdure.models.chat import Ollama, OpenAIChat
+from perdure.models.claude import Anthropic
+from perdure.models.responses import OpenAI
+
+__all__ = ["Anthropic", "Ollama", "OpenAI", "OpenAIChat"]

@@ -1,0 +1,177 @@
+"""Chat Completions: OpenAI's older API, and that of nearly every compatible server."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.core.operations import parse_arguments
+from perdure.models import wire
+from perdure.models.hosted import Hosted
+from perdure.models.prices import Tokens
+from perdure.models.wire import Json, Reader, StreamError
+
+_STANDARD = {"role", "content", "refusal", "tool_calls", "function_call", "annotations", "index", "token_id"}
+_STANDARD_IN_CALL = {"index", "id", "type", "function"}
+
+
+class OpenAIChat(Hosted):
+    provider = "openai-chat"
+    _sdk = "openai"
+    _path = "/chat/completions"
+    _key_variable: Any = "OPENAI_API_KEY"
+    _url_variable = "OPENAI_BASE_URL"
+    _default_url = "https://api.openai.com/v1"
+
+    def _connect(self, **options: Any) -> Any:
+        import openai
+
+        return openai.AsyncOpenAI(**options)
+
+    def _reader(self) -> Reader:
+        return _ChatReader()
+
+    def _body(self, request: ModelRequest) -> Json:
+        system = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        tools = [
+            {"type": "function", "function": {"name": it.name, "description": it.description, "parameters": it.schema}}
+            for it in request.tools
+        ]
+        # OpenAI's reasoning models refuse the older name, and many other servers do not know the newer.
+        is_openai = (urlsplit(self._url).hostname or "").endswith((".openai.com", ".azure.com"))
+        return {
+            "model": self.model,
+            "messages": self._history(request, *system),
+            "tools": tools or None,
+            "temperature": request.temperature,
+            "reasoning_effort": "none" if request.thinking == "off" else request.thinking,
+            "max_completion_tokens" if is_openai else "max_tokens": self.max_output_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def _items(self, message: Message, native: Any) -> Iterator[Json]:
+        if not isinstance(message, Turn):
+            yield {"role": "user", "content": message.text}
+            return
+        ids = [call.id if native else wire.call_id(call) for call in message.calls]
+        calls = [
+            {"id": id, "type": "function", "function": {"name": wire.call_name(call), "arguments": call.arguments}}
+            for id, call in zip(ids, message.calls, strict=True)
+        ]
+        if native:
+            calls = [extra | call for extra, call in zip(native["calls"], calls, strict=True)]
+        reply = {"role": "assistant", "content": message.text, **({"tool_calls": calls} if calls else {})}
+        yield (native["message"] if native else {}) | reply
+        for id, result in zip(ids, message.results, strict=True):
+            yield {"role": "tool", "tool_call_id": id, "content": wire.result_text(result)}
+
+
+class Ollama(OpenAIChat):
+    provider = "ollama"
+    _key_variable = None
+    _url_variable = "OLLAMA_HOST"
+    _default_url = "http://127.0.0.1:11434/v1"
+
+    @property
+    def _url(self) -> str:
+        """Ollama's own variable is a host, with or without a scheme and a port."""
+        url = super()._url
+        if "://" not in url:
+            url = f"http://{url}" if ":" in url else f"http://{url}:11434"
+        return url if url.endswith("/v1") else f"{url}/v1"
+
+
+@dataclass(slots=True)
+class _Call:
+    index: object
+    id: str
+    name: str
+    pieces: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
+    is_echo: bool = False  # it may only repeat the call before it
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+
+class _ChatReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[_Call] = []
+        self._extra: Json = {}
+
+    def feed(self, event: Json) -> str:
+        if usage := event.get("usage"):
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
+            self.tokens = Tokens(*(int(count or 0) for count in counts))
+        choice = (event.get("choices") or [{}])[0]
+        if reason := choice.get("finish_reason"):
+            if reason in ("error", "content_filter"):
+                raise StreamError(choice.get("error") or {"code": reason, "message": f"the reply ended with {reason}"})
+            self.is_whole, self.finish = True, "length" if reason in ("length", "max_tokens") else self.finish
+        delta = choice.get("delta") or {}
+        _merge(self._extra, delta, _STANDARD)
+        if isinstance(thought := delta.get("reasoning_content") or delta.get("reasoning"), str):
+            self.reasoning.append(thought)
+        for each in delta.get("tool_calls") or ():
+            self._add(each)
+        content = delta.get("content") or delta.get("refusal") or ""
+        return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+    def calls(self) -> list[ToolCall]:
+        return [ToolCall(call.id, call.name, call.arguments) for call in self._real_calls()]
+
+    def native(self) -> Any:
+        calls = self._real_calls()
+        has_odd_ids = any(call.id and wire.call_id(call) != call.id for call in self.calls())
+        if self._extra or has_odd_ids or any(call.extra for call in calls):
+            return {"message": self._extra, "calls": [call.extra for call in calls]}
+        return None
+
+    def _add(self, delta: Json) -> None:
+        """Servers omit, repeat and reuse both ids and indexes, so neither alone tells one call from the next."""
+        function = delta.get("function") or {}
+        index, id, name = delta.get("index"), str(delta.get("id") or ""), str(function.get("name") or "")
+        piece = function.get("arguments")
+        piece = piece if isinstance(piece, str) else "" if piece is None else json.dumps(piece)
+        placed = [call for call in reversed(self._calls) if index is None or call.index == index]
+        call = next((call for call in placed if id and call.id == id), placed[0] if placed else None)
+        if call is None and not name and self._calls and id in ("", self._calls[-1].id):
+            call = self._calls[-1]
+        if call is None or (name and call.name and (name != call.name or (id and call.id and id != call.id))):
+            self._calls.append(call := _Call(index, id, name))
+        elif name and call.name and (piece or not id) and _is_whole(call):
+            self._calls.append(call := _Call(index, id, name, is_echo=True))
+        elif call.pieces == ["{}"] and piece.startswith("{"):  # a placeholder came first
+            call.pieces.clear()
+        call.id, call.name = call.id or id, call.name or name
+        call.pieces += [piece] if piece else []
+        _merge(call.extra, delta, _STANDARD_IN_CALL)
+
+    def _real_calls(self) -> list[_Call]:
+        real: list[_Call] = []
+        for call in self._calls:
+            earlier = [parse_arguments(each.arguments) for each in real if each.name == call.name]
+            is_repeat = call.is_echo and (not call.pieces or parse_arguments(call.arguments) in earlier)
+            if not is_repeat and (call.name or call.pieces):
+                real.append(call)
+        return real
+
+
+def _is_whole(call: _Call) -> bool:
+    return bool(call.pieces and call.pieces[-1].rstrip().endswith("}") and parse_arguments(call.arguments))
+
+
+def _merge(extra: Json, delta: Json, standard: set[str]) -> None:
+    """Keep the fields that we do not know. Reasoning comes in pieces, and anything else whole."""
+    for name in delta.keys() - standard:
+        value = delta[name]
+        if isinstance(value, list | str) and name.startswith(("reasoning", "thinking")) and name in extra:
+            extra[name] += value
+        elif value:
+            extra[name] = value

@@ -1,0 +1,39 @@
+"""From `provider:name` to a model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from perdure.core.errors import ConfigError
+from perdure.models.chat import Ollama, OpenAIChat
+from perdure.models.claude import Anthropic
+from perdure.models.hosted import Hosted
+from perdure.models.responses import OpenAI
+
+PROVIDERS: dict[str, type[Hosted]] = {kind.provider: kind for kind in (OpenAI, OpenAIChat, Anthropic, Ollama)}
+
+
+def named(name: str) -> Hosted:
+    kind, model = _split(name)
+    return kind(model)
+
+
+def restored(name: str, options: Mapping[str, Any], current: Iterable[object]) -> Hosted:
+    """The model that a snapshot names. A key is taken only from a model of the code that goes to the same place."""
+    kind, model = _split(name)
+    kept = {key: options[key] for key in ("max_output_tokens", "idle_timeout", "price") if key in options}
+    for other in current:
+        if isinstance(other, kind) and other.options().get("base_url") == options.get("base_url"):
+            return kind(model, base_url=other._base_url, api_key=other._api_key, **kept)
+    if options.get("own_key"):
+        raise ConfigError(
+            f"The task began on {name} with a key from its agent's code, which has that model no more. "
+            "Put it back, as the model or the fallback_model, and retry; or fork the task onto another model."
+        )
+    return kind(model, base_url=options.get("base_url"), **kept)
+
+
+def _split(name: str) -> tuple[type[Hosted], str]:
+    provider, _, model = name.strip().partition(":")
+    if (kind := PROVIDERS.get(provider.strip().lower().replace("_", "-"))) is None:
+        raise ConfigError(f"The model {name!r} has no known provider. Write PROVIDER:NAME, with {', '.join(PROVIDERS)}.")
+    return kind, model

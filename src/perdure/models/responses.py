@@ -1,0 +1,120 @@
+"""OpenAI's Responses API. Nothing is stored at the provider: the log is the only history."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.models import wire
+from perdure.models.hosted import Hosted
+from perdure.models.prices import Tokens
+from perdure.models.wire import Json, Reader, StreamError
+
+_PLACES = {"message": "text", "function_call": "call"}
+_IN_THE_TURN = {"content", "name", "arguments", "call_id"}
+
+
+class OpenAI(Hosted):
+    provider = "openai"
+    _sdk = "openai"
+    _path = "/responses"
+    _key_variable = "OPENAI_API_KEY"
+    _url_variable = "OPENAI_BASE_URL"
+    _default_url = "https://api.openai.com/v1"
+
+    def _connect(self, **options: Any) -> Any:
+        import openai
+
+        return openai.AsyncOpenAI(**options)
+
+    def _reader(self) -> Reader:
+        return _ResponsesReader()
+
+    def _body(self, request: ModelRequest) -> Json:
+        tools = [
+            {"type": "function", "name": it.name, "description": it.description, "parameters": it.schema, "strict": False}
+            for it in request.tools
+        ]
+        return {
+            "model": self.model,
+            "instructions": request.instructions or None,
+            "input": self._history(request),
+            "tools": tools or None,
+            "temperature": request.temperature,
+            "reasoning": request.thinking and {"effort": "none" if request.thinking == "off" else request.thinking},
+            "include": None if self.model.startswith(("gpt-3", "gpt-4")) else ["reasoning.encrypted_content"],
+            "max_output_tokens": self.max_output_tokens,
+            "store": False,
+            "stream": True,
+        }
+
+    def _items(self, message: Message, native: Any) -> Iterator[Json]:
+        if not isinstance(message, Turn):
+            yield {"role": "user", "content": message.text}
+            return
+        content = [{"type": "output_text", "text": message.text, "annotations": []}]
+        text = [{"type": "message", "role": "assistant", "content": content}] if message.text.strip() else []
+        calls = [
+            {"type": "function_call", "call_id": wire.call_id(it), "name": wire.call_name(it), "arguments": it.arguments}
+            for it in message.calls
+        ]
+        # Reasoning is refused unless it carries its content, and is followed by what it led to.
+        layout = [item for item in native or () if item["type"] != "reasoning" or item.get("encrypted_content")]
+        items = list(wire.laid_out(layout, text, calls))
+        while items[-1]["type"] == "reasoning":
+            items.pop()
+        yield from items
+        for call, result in zip(calls, message.results, strict=True):
+            yield {"type": "function_call_output", "call_id": call["call_id"], "output": wire.result_text(result)}
+
+
+class _ResponsesReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: dict[object, Json] = {}
+        self._has_text = False
+
+    def feed(self, event: Json) -> str:
+        kind = event.get("type", "").removeprefix("response.")
+        if kind in ("output_text.delta", "refusal.delta"):
+            self._has_text = True
+            return str(event["delta"])
+        if kind in ("reasoning_summary_text.delta", "reasoning_text.delta"):
+            self.reasoning.append(event["delta"])
+        elif kind in ("output_item.added", "output_item.done"):
+            item = event["item"]
+            self._items[event.get("output_index", item.get("call_id") or item.get("id"))] = item
+        elif kind == "function_call_arguments.delta" and (item := self._items.get(event.get("output_index"))):
+            item["arguments"] = (item.get("arguments") or "") + event["delta"]
+        elif kind == "failed":
+            raise StreamError(event["response"].get("error"))
+        elif kind in ("completed", "incomplete"):
+            return self._end(event["response"], is_cut=kind == "incomplete")
+        return ""
+
+    def calls(self) -> list[ToolCall]:
+        return [
+            ToolCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
+            for item in self._items.values()
+            if item["type"] == "function_call"
+        ]
+
+    def native(self) -> Any:
+        if not any(item["type"] == "reasoning" or item.get("phase") for item in self._items.values()):
+            return None
+        return [
+            {name: item[name] for name in item if name not in _IN_THE_TURN} | {"place": _PLACES[item["type"]]}
+            if item["type"] in _PLACES
+            else item
+            for item in self._items.values()
+        ]
+
+    def _end(self, response: Json, is_cut: bool) -> str:
+        if (reason := (response.get("incomplete_details") or {}).get("reason")) == "content_filter":
+            raise StreamError({"code": reason, "message": "the reply ended with content_filter"})
+        usage = response.get("usage") or {}
+        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
+        self.tokens = Tokens(*(int(n or 0) for n in (usage.get("input_tokens"), usage.get("output_tokens"), cached)))
+        self.is_whole, self.finish = True, "length" if is_cut or reason else "stop"
+        self._items = dict(enumerate(response.get("output") or self._items.values()))
+        messages = [item for item in self._items.values() if item["type"] == "message" and not self._has_text]
+        return "".join(part.get("text") or "" for item in messages for part in item["content"])

@@ -1,0 +1,72 @@
+"""What the three wire formats share."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from perdure.core.messages import Finish, ToolCall, ToolResult
+from perdure.models.prices import Tokens
+
+Json = dict[str, Any]
+
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+class StreamError(Exception):
+    """An error that came inside a stream. Its one argument is the provider's description."""
+
+
+class Reader(ABC):
+    """Puts one reply together from the events of its stream."""
+
+    def __init__(self) -> None:
+        self.is_whole = False  # the provider has said that the reply is over
+        self.finish: Finish = "stop"
+        self.tokens = Tokens()
+        self.reasoning: list[str] = []
+
+    @abstractmethod
+    def feed(self, event: Json) -> str:
+        """Take one event, and give the text that it adds."""
+
+    @abstractmethod
+    def calls(self) -> list[ToolCall]: ...
+
+    @abstractmethod
+    def native(self) -> Any:
+        """What must go back to the provider beside the text and the calls, if anything."""
+
+
+def call_id(call: ToolCall) -> str:
+    """An id that every provider accepts, and that is the same in every request."""
+    return call.id if _PLAIN_ID.fullmatch(call.id) else "call_" + hashlib.sha256(call.id.encode()).hexdigest()[:24]
+
+
+def call_name(call: ToolCall) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name[:64]) or "unnamed"
+
+
+def result_text(result: ToolResult) -> str:
+    return result.text if result.text.strip() else "(no output)"
+
+
+def laid_out(layout: Iterable[Json], text: Sequence[Json], calls: Sequence[Json]) -> Iterator[Json]:
+    """A turn's text (one part or none) and calls, among the provider's own blocks and in their first order.
+
+    In a stored layout, a block with the key "place" stands for the text or the next call, and holds its other fields.
+    """
+    parts = {"text": iter(text), "call": iter(calls)}
+    for block in layout:
+        if "place" not in block:
+            yield block
+        elif part := next(parts[block["place"]], None):
+            yield {name: value for name, value in block.items() if name != "place"} | part
+    yield from parts["text"]
+    yield from parts["call"]
+
+
+def whole_text(pieces: Iterable[str]) -> str:
+    """Some servers send the two halves of a surrogate pair in two events."""
+    return "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
