@@ -91,6 +91,10 @@ def _retry_started(state: State, event: e.RetryStarted, at: float) -> None:
     state.retries += 1
     state.automatic_retries = state.crashes = state.stage_turns = state.corrections = 0
     state.worked_s = 0
+    if state.stage == "stopped":  # to retry a plan that was stopped is to try again what had failed
+        state.stage = "between"
+        if state.step and state.steps[state.step - 1].status == "FAILED":
+            state.steps[state.step - 1].status = "PENDING"
     _forget_loops(state)
 
 

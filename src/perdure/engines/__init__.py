@@ -1,0 +1,1 @@
+"""The engines that an agent can be given in place of the orchestrator."""

@@ -1,0 +1,5 @@
+"""The built-in engine."""
+
+from perdure.engines.orchestrator.loop import Orchestrator
+
+__all__ = ["Orchestrator"]

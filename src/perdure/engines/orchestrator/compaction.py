@@ -1,0 +1,116 @@
+"""Keeps a request inside the model's window. Only the view shrinks: the log keeps everything."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import msgspec
+
+from perdure.core.conversation import Entry, digest_of
+from perdure.core.errors import TaskFailed
+from perdure.core.events import ContextCompressed, Warned
+from perdure.core.messages import Message, Turn, Usage, UserMessage
+from perdure.core.notes import task_state
+from perdure.core.state import State
+from perdure.core.text import head_and_tail, tokens_in
+from perdure.runtime.replies import get_reply, request_for
+from perdure.runtime.run import Run
+
+KEPT_TURNS = 5
+# Shares of the window. Going well below the threshold makes compactions rare, and so keeps the prompt cache warm.
+THRESHOLD, ENOUGH, DIGEST_SHARE = 0.8, 0.6, 0.15
+MIN_WINDOW = 1000
+_SQUEEZES = (4000, 2000, 1000, 500, 250, 120, 60, 30, 10)
+_DROPPED = "context_dropped"
+_SUMMARISE = (
+    "You shorten the record of an agent's work, so that it can go on without the original. Keep what was found, "
+    "decided and done, with names, ids and figures, and what failed. Write under {} words, and only the summary."
+)
+
+_log = logging.getLogger("perdure.task")
+
+
+async def make_room(run: Run, fixed: int, *, has_overflowed: bool) -> None:
+    """`fixed` is the estimate for the instructions and tools."""
+    state = run.state
+    conversation, limit = state.conversation, state.settings.max_context_tokens
+    before = _corrected(state, conversation.tokens + fixed)
+    if before < conversation.window * THRESHOLD and not has_overflowed:
+        return
+    window = max(min(conversation.window, before) * 3 // 4, MIN_WINDOW) if has_overflowed else conversation.window
+    note, anchor = task_state(state), max(conversation.turns - KEPT_TURNS + 1, 1)
+    old = [entry for entry in conversation.entries if entry.turn < anchor and entry.kind not in ("user", "state")]
+    count = sum(entry.kind == "turn" for entry in old)
+
+    def size(event: ContextCompressed) -> int:
+        return _corrected(state, conversation.compressed(event, note).tokens + fixed)
+
+    event = ContextCompressed("trim", anchor, count, window=window if has_overflowed else None)
+    if old and size(event) > window * ENOUGH:
+        event = msgspec.structs.replace(event, level="digest")
+        if tokens_in(digest_of(old)) > window * DIGEST_SHARE:
+            event = await _summarised(run, event, old, window)
+    if size(event) > window * THRESHOLD:
+        event = _squeezed(event, size, window)
+    if (after := min(size(event), before)) > limit:
+        raise TaskFailed(
+            "model_error",
+            f"The task's own text, its instructions and its tools need about {after:,} tokens, "
+            f"and max_context_tokens is {limit:,}. Raise it, or give the task less.",
+        )
+    if after < before or has_overflowed:
+        await run.record(event)
+
+
+def warning(state: State) -> Iterator[Warned]:
+    """Some servers cut a prompt to their own window and say nothing. Only their count of its tokens tells."""
+    estimated, reported = state.token_counts
+    if not 0 < reported * 2 < estimated - 1000 or _DROPPED in state.warnings:
+        return
+    characters = sum(len(_spelled(message)) for message in state.conversation.messages[:-1])
+    if reported * 7 < characters:  # no tokenizer packs ordinary text so tightly
+        text = (
+            f"The model's server read {reported:,} tokens of a prompt of about {estimated:,}, so it seems to drop the "
+            "rest. Raise its window (for Ollama: OLLAMA_CONTEXT_LENGTH), or set max_context_tokens to match it."
+        )
+        _log.warning("Task %s: %s", state.id, text, extra={"task": state.id})
+        yield Warned(_DROPPED, text)
+
+
+def _corrected(state: State, estimate: int) -> int:
+    """What the provider has counted is taken at its count. The rest is never taken below the estimate."""
+    estimated, reported = state.token_counts
+    if not estimated or reported * 5 < estimated or _DROPPED in state.warnings:
+        return estimate
+    rate = min(max(reported / estimated, 1), 4)
+    return int(reported + (estimate - estimated) * rate if estimate >= estimated else estimate * rate)
+
+
+def _squeezed(event: ContextCompressed, size: Callable[[ContextCompressed], int], window: int) -> ContextCompressed:
+    for tokens in _SQUEEZES:
+        event = msgspec.structs.replace(event, squeeze=tokens)
+        if size(event) <= window * (THRESHOLD + ENOUGH) / 2:
+            break
+    return event
+
+
+async def _summarised(run: Run, event: ContextCompressed, old: Sequence[Entry], window: int) -> ContextCompressed:
+    state, length = run.state, int(window * DIGEST_SHARE * 2 / 3)
+    room = window * window // 2 // _corrected(state, window) if state.token_counts[0] < window else window // 2
+    turns = [entry for entry in old if entry.kind != "digest"]
+    share = max((room - length) // max(len(turns), 1), 20)
+    parts = [head_and_tail(_spelled(it.message), length if it.kind == "digest" else share) for it in old]
+    record = head_and_tail(f"The task: {state.title}\n\n" + "\n".join(parts), room)
+    request = request_for(state, _SUMMARISE.format(length // 2), [UserMessage(record)], (), tokens_in(record))
+    try:
+        reply = await get_reply(run, replace(request, number=None, thinking=None))
+        text, usage = reply.text.strip(), reply.usage
+    except TaskFailed:  # if the model is really down, the next request finds that out
+        text, usage = "", Usage()
+    summary = head_and_tail(text or digest_of(old), length)
+    return msgspec.structs.replace(event, level="summary" if text else "digest", summary=summary, usage=usage)
+
+
+def _spelled(message: Message) -> str:
+    calls = zip(message.calls, message.results, strict=True) if isinstance(message, Turn) else ()
+    return "\n".join([message.text, *(f"{call.name}({call.arguments}) -> {result.text}" for call, result in calls)])

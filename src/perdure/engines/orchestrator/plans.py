@@ -1,0 +1,103 @@
+"""The tools with which the model proposes a plan or a spec, and reports how it went."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from perdure.core.events import PlanConfirmed
+from perdure.core.operations import Operation, parse_arguments
+from perdure.core.state import State
+from perdure.runtime.actions import Action
+from perdure.runtime.run import Run
+from perdure.tools.failures import ToolError
+
+MAX_STEPS = 100
+
+
+@Action
+def propose_plan(
+    run: Run, call: Operation, goal: str, steps: list[str], reasoning: str | None = None, risk: str | None = None
+) -> str:
+    """Propose a plan, and wait for a person to approve it. Each step is one piece of work, in plain words."""
+    _check(goal, "steps", steps)
+    parts = [_numbered(steps), reasoning and f"Reasoning: {reasoning}", risk and f"Risk: {risk}"]
+    return _propose(run, call, "plan", [f"Goal: {goal}", *parts])
+
+
+@Action
+def propose_spec(
+    run: Run,
+    call: Operation,
+    goal: str,
+    requirements: list[str],
+    deliverables: list[str],
+    constraints: list[str] | None = None,
+    acceptance_criteria: list[str] | None = None,
+) -> str:
+    """Propose a spec, and wait for a person to approve it. The deliverables are then made one by one."""
+    _check(goal, "deliverables", deliverables)
+    parts = [
+        _listed("Requirements", requirements),
+        f"Deliverables:\n{_numbered(deliverables)}",
+        _listed("Constraints", constraints),
+        _listed("Acceptance criteria", acceptance_criteria),
+    ]
+    return _propose(run, call, "spec", [f"Goal: {goal}", *parts])
+
+
+@Action
+def give_up_step(run: Run, call: Operation, reason: str) -> str:
+    """Give up the current step, because it cannot be done as it was planned."""
+    return reason.strip() or "no reason was given"
+
+
+@Action
+def report_unmet(run: Run, call: Operation, criteria: list[str]) -> str:
+    """Report the acceptance criteria that are not met, each with what is missing."""
+    if not any(map(str.strip, criteria)):
+        raise ToolError("No criterion was named. If all are met, say so in text.")
+    return "; ".join(criteria)
+
+
+ACTIONS = (propose_plan, propose_spec, give_up_step, report_unmet)
+
+
+def actions_at(state: State) -> list[Action]:
+    if state.drafting:
+        return [proposer(state)]
+    return {"step": [give_up_step], "check": [report_unmet]}.get(state.stage, [])
+
+
+def proposer(state: State) -> Action:
+    return propose_spec if state.settings.mode == "spec" and state.goal is None else propose_plan
+
+
+def approved(state: State) -> PlanConfirmed | None:
+    """The latest turn's proposal, if a person has approved it."""
+    for call in reversed(state.batch):
+        decision = call.decision("plan") or call.decision("spec")
+        if decision is not None and decision.decision == "approve":
+            values = proposer(state).tool.validate(call.arguments).values
+            steps = values.get("steps") or values["deliverables"]
+            return PlanConfirmed(values["goal"], tuple(steps), tuple(values.get("acceptance_criteria") or ()))
+    return None
+
+
+def _propose(run: Run, call: Operation, kind: Literal["plan", "spec"], parts: Sequence[str | None]) -> str:
+    if (decision := call.decision(kind)) is None:
+        run.ask(kind, "\n\n".join(filter(None, parts)), operation=call.id, arguments=parse_arguments(call.arguments))
+    if decision.decision == "approve":
+        return f"The {kind} is approved." + (f" The person adds: {decision.text}" if decision.text else "")
+    return f"The {kind} is not approved yet. Propose it again, with these changes: {decision.text}"
+
+
+def _check(goal: str, name: str, steps: Sequence[str]) -> None:
+    if not goal.strip() or not 0 < len(steps) <= MAX_STEPS or not all(map(str.strip, steps)):
+        raise ToolError(f"Nothing was proposed. Give a goal, and 1 to {MAX_STEPS} {name}, none of them empty.")
+
+
+def _numbered(items: Sequence[str]) -> str:
+    return "\n".join(f"{number}. {item}" for number, item in enumerate(items, 1))
+
+
+def _listed(title: str, items: Sequence[str] | None) -> str | None:
+    return "\n- ".join([f"{title}:", *items]) if items else None
