@@ -1,1 +1,41 @@
-"""A durable task runtime for LLM agents."""
+"""Perdure: a durable task runtime for LLM agents."""
+
+from perdure.api.agent import Agent
+from perdure.api.blocking import BlockingRuntime
+from perdure.api.runtime import Runtime
+from perdure.api.task import Task
+from perdure.core.errors import (
+    ConfigError,
+    NotFound,
+    PerdureError,
+    Quarantined,
+    Refused,
+    StopTimeout,
+    StoreError,
+    TaskCancelled,
+    TaskFailed,
+)
+from perdure.tools.context import ToolContext
+from perdure.tools.failures import ToolError
+from perdure.tools.tool import NOT_HAPPENED, Tool, tool
+
+__all__ = [
+    "NOT_HAPPENED",
+    "Agent",
+    "BlockingRuntime",
+    "ConfigError",
+    "NotFound",
+    "PerdureError",
+    "Quarantined",
+    "Refused",
+    "Runtime",
+    "StopTimeout",
+    "StoreError",
+    "Task",
+    "TaskCancelled",
+    "TaskFailed",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "tool",
+]

@@ -15,6 +15,7 @@ from perdure.core.events import Event, Record
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.views import Row, index_of, summary_of
+from perdure.runtime.logs import log_commit
 from perdure.store import tasks
 from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
 from perdure.store.store import Store
@@ -23,7 +24,8 @@ from perdure.store.store import Store
 # It is called again if the log has moved, and may refuse by raising, but only before its first event.
 Decide = Callable[[State], Iterable[Event]]
 
-OBSERVERS: list[Callable[[State, Sequence[Event], float], None]] = []  # hear of each commit, and how long it took
+# They hear of each commit, and how long it took.
+OBSERVERS: list[Callable[[State, Sequence[Event], float], None]] = [log_commit]
 
 _log = logging.getLogger("perdure.task")
 _encode = msgspec.json.Encoder().encode

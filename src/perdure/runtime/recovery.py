@@ -36,7 +36,7 @@ class Recovery:
         for worker in sorted({*self.load, *rows} - {self._me}):
             if only not in (None, worker):
                 continue
-            is_gone = store.database.presence.is_gone(worker)
+            is_gone = store.presence.is_gone(worker)
             cause = "its process has ended" if is_gone else self._doubt(rows.get(worker), worker in unlocked, is_gone)
             if cause is None:
                 continue
@@ -76,4 +76,4 @@ class Recovery:
         # Last, so that a sweep which stops halfway leaves the next one the same evidence.
         await store.write(workers.remove, worker)
         if is_gone:
-            store.database.presence.forget(worker)
+            store.presence.forget(worker)

@@ -63,8 +63,9 @@ class Worker:
         self._only = only
         self._sweeps = [partial(deadlines.sweep, store), *sweeps]
         self._shared = Shared(chance)
-        names = "" if only else " ".join(agents)
+        names = f"#{only}" if only else " ".join(agents)
         self._row = WorkerRow(self.id, host, os.getpid(), names, limits.concurrency, limits.lease_s, store.now())
+        self._presence = store.database.presence()
         self._recovery = Recovery(store, self.id)
         self._held: dict[tuple[str, int], asyncio.Task[None]] = {}  # by task and epoch
         self._runs: set[Run] = set()
@@ -76,8 +77,8 @@ class Worker:
 
     async def start(self) -> None:
         store = self._store
-        store.database.presence.begin(self._row, self._limits.heartbeat_s)
-        self._shared.hold_fds = store.database.presence.hold_fds
+        self._presence.begin(self._row, self._limits.heartbeat_s)
+        self._shared.hold_fds = self._presence.hold_fds
         await store.write(workers.beat, self._row, store.now())
         store.on_hint(self._wake.set)
         self._loops = [asyncio.create_task(self._serve()), asyncio.create_task(self._mind_lease())]
@@ -102,11 +103,11 @@ class Worker:
         is_clean = not self._held
         for left in (*self._loops, *self._held.values()):
             left.cancel()
-        store.database.presence.end(is_clean=is_clean)
+        self._presence.end(is_clean=is_clean)
         if is_clean:
             with suppress(Unavailable, StoreError):  # else another worker clears up
                 await store.write_once(workers.remove, self.id)
-                store.database.presence.forget(self.id)
+                self._presence.forget(self.id)
         _log.info("Worker %s has stopped.", self.id)
 
     def hurry(self, grace_s: float) -> None:
@@ -206,7 +207,7 @@ class Worker:
             await asyncio.sleep(AFTER_ERROR_S)
 
     def _has_lost_lease(self) -> bool:
-        beat_at = max(self._store.database.presence.beat_at, self._row.started_at)
+        beat_at = max(self._presence.beat_at, self._row.started_at)
         return self._store.now() - beat_at > self._limits.lease_s
 
     async def _mind_lease(self) -> None:

@@ -26,9 +26,11 @@ class Database(Protocol):
     """All that the store takes from the world, so that a simulation can stand in for it."""
 
     label: str
-    presence: Presence
 
     def now(self) -> float: ...
+
+    def presence(self) -> Presence:
+        """A new one, for one worker."""
 
     def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]: ...
 
@@ -76,7 +78,6 @@ class ThreadedDatabase:
     def __init__(self, dialect: Dialect) -> None:
         self.label = dialect.label
         self.now = dialect.now
-        self.presence: Presence = ProcessPresence(dialect, Link(dialect))
         self._dialect = dialect
         self._loop = asyncio.get_running_loop()
         self._closed = threading.Event()
@@ -84,6 +85,9 @@ class ThreadedDatabase:
         self._reads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._ended = [self._serve("writer", self._writes, MAX_GROUP)]
         self._ended += [self._serve("reader", self._reads, 1) for _ in range(READERS)]
+
+    def presence(self) -> Presence:
+        return ProcessPresence(self._dialect, Link(self._dialect))
 
     def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
         return self._submit(self._reads, lambda connection, _: [work(connection)], None, False)

@@ -30,6 +30,7 @@ class Store:
         self.database = database
         self.label = database.label
         self.now = database.now
+        self.presence = database.presence()  # only to look at others'
         self.watch = Watch(self)
         self.streams = Streams(database, self.watch)
         self.outages = 0  # counts failed statements, so that a caller can tell whether it has seen without a break

@@ -33,7 +33,7 @@ class WorkerRow(Struct):
     id: str
     host: str
     pid: int
-    agents: str  # their names, with spaces between
+    agents: str  # their names, with spaces between; or "#" and the one task that it runs
     concurrency: int
     lease_s: float
     started_at: float

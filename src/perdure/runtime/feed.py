@@ -1,0 +1,53 @@
+"""A task as it happens: its events in order and without gaps, and between them the text that is being streamed."""
+
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+from perdure.core.errors import NotFound
+from perdure.core.events import Record
+from perdure.core.status import ENDED
+from perdure.runtime.log import records
+from perdure.store.live import LiveText
+from perdure.store.store import Store
+from perdure.store.watch import GONE
+
+PAGE = 500
+
+
+class Chunk(NamedTuple):
+    stream: int  # the task's `seq` when the reply began
+    offset: int  # in code points
+    text: str
+
+
+async def feed(
+    store: Store, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+) -> AsyncGenerator[Record | Chunk, None]:
+    """Ends when the task has. `seen` is the stream and offset that the reader already has.
+
+    Nothing is queued for a reader: it takes what it lacks from the store when it is ready, so it slows nobody.
+    """
+
+    def unseen() -> LiveText | None:
+        text = store.streams.get(task) or watched.live
+        if not live or text is None or text.stream > after or watched.mark.seq < after:
+            return None  # the events before it come first, and a poll older than the reader may show a closed stream
+        return text if (text.stream, text.length) > seen else None
+
+    with store.watch.of(task, viewer=True) as watched:
+        while True:
+            await watched.until(lambda: watched.mark.seq > after or watched.mark.status in ENDED or unseen())
+            mark = watched.mark
+            if mark.seq > after:
+                page = [] if mark is GONE else await records(store, task, after, min(mark.seq, after + PAGE))
+                if not page:
+                    raise NotFound(f"Task {task} has been deleted.")
+                for record in page:
+                    yield record
+                after = page[-1].seq
+            elif text := unseen():
+                offset = seen[1] if seen[0] == text.stream else 0
+                seen = (text.stream, text.length)
+                yield Chunk(text.stream, offset, text.since(offset))
+            elif mark.status in ENDED:
+                return

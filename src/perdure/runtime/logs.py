@@ -1,0 +1,23 @@
+"""A line in the process's log for each change of status and each call. It names things, and quotes nothing."""
+
+import logging
+from collections.abc import Sequence
+
+from perdure.core import events as e
+from perdure.core.state import State
+
+_log = logging.getLogger("perdure.task")
+
+
+def log_commit(state: State, events: Sequence[e.Event], took_s: float) -> None:
+    if not _log.isEnabledFor(logging.INFO):
+        return
+    ids = {"task": state.id, "step": state.step if state.stage == "step" else None}
+    for event in events:
+        if isinstance(event, e.ToolCallFinished):
+            call = state.operations[event.operation]
+            tool = call.tool if call.attempts else "not run"  # a name that no tool has is the model's text
+            _log.info("Call %s (%s): %s.", call.id, tool, event.outcome, extra={**ids, "operation": call.id})
+        elif event.to is not None:
+            reason = f" ({event.reason})" if isinstance(event, e.Failed) else ""
+            _log.info("Task %s is %s%s.", state.id, event.to, reason, extra=ids)
