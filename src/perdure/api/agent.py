@@ -72,7 +72,9 @@ class Agent:
             thinking=None if thinking is None else checks.choice(thinking, "thinking", get_args(Thinking)),
             max_iterations=checks.whole(max_iterations, "max_iterations", 1),
             max_context_tokens=checks.whole(max_context_tokens, "max_context_tokens", 1000),
-            max_total_tokens=None if max_total_tokens is None else checks.whole(max_total_tokens, "max_total_tokens", 1),
+            max_total_tokens=None
+            if max_total_tokens is None
+            else checks.whole(max_total_tokens, "max_total_tokens", 1),
             max_cost_usd=None if max_cost_usd is None else checks.number(max_cost_usd, "max_cost_usd", 1e-6),
             timeout=None if timeout is None else seconds(timeout, "timeout"),
             request_timeout=None if request_timeout is None else seconds(request_timeout, "request_timeout"),
@@ -165,7 +167,9 @@ def _sorted_out(agent: str, given: object) -> tuple[Mapping[str, Tool], Mapping[
         part = each if isinstance(each, Toolset) else as_tool(each)
         if part.name in tools or part.name in toolsets or part.name in RESERVED:
             owner = "is one of Perdure's own" if part.name in RESERVED else "is used twice"
-            raise ConfigError(f'Agent {agent} has a tool whose name, {part.name}, {owner}. Rename it: @tool(name="...").')
+            raise ConfigError(
+                f'Agent {agent} has a tool whose name, {part.name}, {owner}. Rename it: @tool(name="...").'
+            )
         if isinstance(part, Tool):
             tools[part.name] = part
         else:

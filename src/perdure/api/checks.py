@@ -32,7 +32,9 @@ def text(value: object, what: str) -> str:
     if not isinstance(value, str) or not (cleaned := value.lstrip("\ufeff").replace("\r\n", "\n").strip()):
         raise ConfigError(f"The {what} is empty. Give it some text.")
     if len(cleaned) > MAX_TEXT:
-        raise ConfigError(f"The {what} has {len(cleaned):,} characters. The limit is {MAX_TEXT:,}: put the rest in a file.")
+        raise ConfigError(
+            f"The {what} has {len(cleaned):,} characters. The limit is {MAX_TEXT:,}: put the rest in a file."
+        )
     return cleaned
 
 

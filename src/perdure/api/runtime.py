@@ -97,7 +97,9 @@ class Runtime:
     ) -> Task:
         """Store a task. The same `key`, for the same `user`, gives the same task."""
         found = self._agent(agent)
-        created = TaskCreated(found.name, checks.text(prompt, "prompt"), found._snapshot(mode), checks.label(user, "user"))
+        created = TaskCreated(
+            found.name, checks.text(prompt, "prompt"), found._snapshot(mode), checks.label(user, "user")
+        )
         task = await controls.submit(self._store, self._chance, created, checks.label(key, "key"))
         return Task(self, task, is_whole=True)
 

@@ -143,8 +143,10 @@ class Task:
                     raise Quarantined(f"Task {self.id}: {row.quarantine}")
                 # While a worker holds it and works, there is nothing new to read.
                 await watched.until(
-                    lambda: watched.mark[:2] > (row.seq, row.epoch)
-                    and (watched.mark.worker is None or watched.mark.status in ENDED)
+                    lambda: (
+                        watched.mark[:2] > (row.seq, row.epoch)
+                        and (watched.mark.worker is None or watched.mark.status in ENDED)
+                    )
                 )
         return task
 

@@ -98,7 +98,9 @@ class Hosted(ABC):
                 f"The model {self.name} has no API key. Set {self._key_variable} (to anything, if the server takes none)."
             )
         if not (self._key.isascii() and self._key.isprintable()):
-            raise ConfigError(f"The API key of {self.name} has a line break or a letter that no key has. Copy it again.")
+            raise ConfigError(
+                f"The API key of {self.name} has a line break or a letter that no key has. Copy it again."
+            )
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
         import httpx2
@@ -201,7 +203,9 @@ class Hosted(ABC):
             await response.aread()
             if "json" in kind and '"error"' in response.text:
                 raise StreamError(response.text)
-            raise ModelError("fatal", f"{self.name} answered with {kind:.60} and not with a stream. Check the base URL.")
+            raise ModelError(
+                "fatal", f"{self.name} answered with {kind:.60} and not with a stream. Check the base URL."
+            )
         async for event in httpx2.EventSource(response, max_event_size=MAX_REPLY_BYTES):
             if response.num_bytes_downloaded > MAX_REPLY_BYTES:
                 raise ModelError("fatal", f"{self.name} sent over {MAX_REPLY_BYTES} bytes. Set max_output_tokens.")

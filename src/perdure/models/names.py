@@ -35,5 +35,7 @@ def restored(name: str, options: Mapping[str, Any], current: Iterable[object]) -
 def _split(name: str) -> tuple[type[Hosted], str]:
     provider, _, model = name.strip().partition(":")
     if (kind := PROVIDERS.get(provider.strip().lower().replace("_", "-"))) is None:
-        raise ConfigError(f"The model {name!r} has no known provider. Write PROVIDER:NAME, with {', '.join(PROVIDERS)}.")
+        raise ConfigError(
+            f"The model {name!r} has no known provider. Write PROVIDER:NAME, with {', '.join(PROVIDERS)}."
+        )
     return kind, model

@@ -31,7 +31,13 @@ class OpenAI(Hosted):
 
     def _body(self, request: ModelRequest) -> Json:
         tools = [
-            {"type": "function", "name": it.name, "description": it.description, "parameters": it.schema, "strict": False}
+            {
+                "type": "function",
+                "name": it.name,
+                "description": it.description,
+                "parameters": it.schema,
+                "strict": False,
+            }
             for it in request.tools
         ]
         return {
@@ -54,7 +60,12 @@ class OpenAI(Hosted):
         content = [{"type": "output_text", "text": message.text, "annotations": []}]
         text = [{"type": "message", "role": "assistant", "content": content}] if message.text.strip() else []
         calls = [
-            {"type": "function_call", "call_id": wire.call_id(it), "name": wire.call_name(it), "arguments": it.arguments}
+            {
+                "type": "function_call",
+                "call_id": wire.call_id(it),
+                "name": wire.call_name(it),
+                "arguments": it.arguments,
+            }
             for it in message.calls
         ]
         # Reasoning is refused unless it carries its content, and is followed by what it led to.

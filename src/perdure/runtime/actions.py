@@ -65,4 +65,6 @@ def read_result(run: Run, call: Operation, operation: str, offset: int = 0) -> s
     tokens = max(run.state.conversation.result_tokens - 60, 20)
     page = head_within(output[offset : offset + tokens * 4], tokens)
     end = offset + len(page)
-    return f"{page}\n[{'The end' if end == len(output) else f'Go on with offset={end}'}; {len(output)} characters in all]"
+    return (
+        f"{page}\n[{'The end' if end == len(output) else f'Go on with offset={end}'}; {len(output)} characters in all]"
+    )

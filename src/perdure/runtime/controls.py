@@ -48,7 +48,9 @@ async def submit(store: Store, chance: random.Random, created: TaskCreated, key:
 async def pause(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:
     log = await _control(store, task, lambda state, is_held: transitions.pausing(state, is_held, by))
     if not await _takes_effect(log, lambda mark: mark.status not in WORKING or mark.epoch > log.row.epoch, wait_s):
-        raise StopTimeout(f"Task {task} is still in a call, and pauses when that ends (pause_timeout).", "pause_timeout")
+        raise StopTimeout(
+            f"Task {task} is still in a call, and pauses when that ends (pause_timeout).", "pause_timeout"
+        )
 
 
 async def cancel(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:

@@ -36,9 +36,7 @@ _DEFAULTS = {
 }
 # Every query has an index. A plan cached while a table was small would go on scanning it as it grows.
 _SESSION = "SET enable_seqscan = off; SET jit = off"
-_SYNCED = (
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-)
+_SYNCED = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 
 # One statement, so one round trip, and no transaction is left open while this process might be frozen.
 _APPEND = """

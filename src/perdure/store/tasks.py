@@ -99,7 +99,10 @@ def get_with_events(
 def starting_with(connection: Connection, prefix: str, user: str | None) -> list[str]:
     mine, values = ("", []) if user is None else (" AND owner = ?", [user])
     rows = connection.run(
-        f"SELECT id FROM perdure_tasks WHERE id >= ? AND id < ?{mine} ORDER BY id LIMIT 5", prefix, prefix + "~", *values
+        f"SELECT id FROM perdure_tasks WHERE id >= ? AND id < ?{mine} ORDER BY id LIMIT 5",
+        prefix,
+        prefix + "~",
+        *values,
     )
     return [task for (task,) in rows]
 

@@ -72,7 +72,9 @@ def edit_file(path: str, old: str, new: str, ctx: ToolContext) -> str:
     if "\r\n" in text and (old not in text or "\n" not in old):  # the file keeps its own line ends
         old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
     if not old or text.count(old) != 1:
-        raise ToolError(f"{path} was not changed: it has the old passage {text.count(old) if old else 0} times, not once.")
+        raise ToolError(
+            f"{path} was not changed: it has the old passage {text.count(old) if old else 0} times, not once."
+        )
     write_atomically(target, text.replace(old, new).encode(errors="surrogateescape"))
     return f"Edited {path}."
 

@@ -62,5 +62,7 @@ def _identity(call: Operation) -> tuple[object, ...]:
 
 
 def _failed_turns(state: State, polling: Collection[str]) -> int:
-    has_failed = state.batch and all(it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in state.batch)
+    has_failed = state.batch and all(
+        it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in state.batch
+    )
     return state.failed_turns + 1 if has_failed else 0

@@ -32,9 +32,7 @@ _STEP = (
     "[STEP {}] {}\nDo this step and no other. When it is done, say in text what you did. "
     "If it cannot be done, call give_up_step."
 )
-_CHECK = (
-    "[CHECK] Verify each acceptance criterion. If all are met, say so in text; if not, call report_unmet.\n- {}"
-)
+_CHECK = "[CHECK] Verify each acceptance criterion. If all are met, say so in text; if not, call report_unmet.\n- {}"
 _REWORK = "[REWORK] These criteria are not met: {}. Mend that, then say in text what you changed."
 _SUMMARY = "[SUMMARY] The steps are over. Give the final answer: what was done, and anything that was not."
 _REVIEW = (
@@ -59,13 +57,17 @@ def advancing(state: State, now: float) -> Iterator[Event]:
 def check(state: State) -> None:
     """Raise TaskFailed if the stage may take no further turn."""
     if state.stage == "stopped":
-        raise TaskFailed("plan_failed", f"The plan was stopped. {_trouble(state).opened.text.partition(' What now?')[0]}")
+        raise TaskFailed(
+            "plan_failed", f"The plan was stopped. {_trouble(state).opened.text.partition(' What now?')[0]}"
+        )
     if state.corrections > MAX_CORRECTIONS and state.drafting:
         raise TaskFailed("plan_failed", f"The model was asked {MAX_CORRECTIONS + 1} times, and proposed no plan.")
     if state.corrections > MAX_CORRECTIONS:
         raise TaskFailed("model_error", "The model's replies keep being cut off. Raise its max_output_tokens.")
     if state.stage_turns >= state.settings.max_iterations:
-        raise TaskFailed("max_iterations", f"The model took {state.stage_turns} turns (max_iterations) and did not finish.")
+        raise TaskFailed(
+            "max_iterations", f"The model took {state.stage_turns} turns (max_iterations) and did not finish."
+        )
 
 
 def _stay(state: State, now: float) -> Iterator[Event]:

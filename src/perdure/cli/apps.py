@@ -1,0 +1,78 @@
+"""Finds the agents that a command works with: those of `--app`, or the built-in one."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from perdure.api.agent import Agent
+from perdure.cli.program import Options
+from perdure.core.errors import ConfigError
+
+BUILT_IN = "assistant"
+_INSTRUCTIONS = (
+    "You work in one folder, with tools that read, search and edit its files and run shell commands. "
+    "Look before you change anything, keep changes small, and check your work. End with a short account of what you did."
+)
+NO_MODEL = (
+    "No model is chosen. Pass --model or set PERDURE_MODEL, as PROVIDER:NAME with anthropic, openai, openai-chat or "
+    "ollama. Or pass --app FILE with agents of your own. To try Perdure without a model: perdure demo"
+)
+
+
+def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
+    if options.app is None:
+        from perdure.tools.builtin import TOOLS
+
+        return [
+            Agent(BUILT_IN, model=options.model, instructions=_INSTRUCTIONS, tools=TOOLS, auto_approve=yes, folder=".")
+        ]
+    if yes:
+        raise ConfigError("--yes is for the built-in agent. With --app, set that in the Agent itself.")
+    found = [value for value in vars(_import(options.app)).values() if isinstance(value, Agent)]
+    if not found:
+        raise ConfigError(f'{options.app} has no Agent at its top level. Add one: agent = Agent("name", model=...).')
+    return list(dict.fromkeys(found))
+
+
+def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
+    """The agent that a new task is for."""
+    if options.app is None and agents[0]._model is None:
+        raise ConfigError(NO_MODEL)
+    if not name and len(agents) > 1:
+        raise ConfigError(
+            f"{options.app} has several agents: {', '.join(it.name for it in agents)}. Pick one with --agent."
+        )
+    return name or agents[0].name
+
+
+def _import(app: str) -> ModuleType:
+    path = Path(app).expanduser()
+    is_file = path.is_file() or app.endswith(".py") or os.sep in app
+    if is_file and not path.is_file():
+        raise ConfigError(f"--app names {app}, which is no file. Give a Python file or a module's name.")
+    sys.path.insert(0, str(path.absolute().parent if is_file else Path.cwd()))
+    try:
+        with redirect_stdout(sys.stderr):  # what it prints must not spoil --json
+            return _import_file(path.absolute()) if is_file else importlib.import_module(app)
+    except (Exception, SystemExit) as error:
+        ours = (str(Path(__file__).parents[1]), "<", str(Path(importlib.__file__).parent))
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}. Mend it, or --app."
+        raise ConfigError(f"The app {app} cannot be imported{place}: {cause}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "__perdure_app__"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None  # it is None only for want of a loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

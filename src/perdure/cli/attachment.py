@@ -1,0 +1,163 @@
+"""Follows one task, runs it if no worker does, and on a terminal asks for the decisions that it needs."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import aclosing, nullcontext, redirect_stdout, suppress
+from typing import Any
+
+from perdure.api.task import Task, is_at_rest
+from perdure.cli import describe, prompts
+from perdure.cli.output import as_text, between, note, say, say_json
+from perdure.cli.program import FAILED, WAITS, Options
+from perdure.cli.progress import Progress
+from perdure.core.errors import ConfigError, Refused, StopTimeout
+from perdure.core.events import Record
+from perdure.core.status import ENDED, WORKING
+from perdure.core.views import Json, row_json
+from perdure.runtime import controls
+from perdure.runtime.feed import feed
+
+REPLAYED = 100  # of the events from before
+
+
+class Attachment:
+    def __init__(self, options: Options, task: Task, *, is_own: bool) -> None:
+        """`is_own` says that this command made the task, so that Ctrl-C pauses it wherever it runs."""
+        self._options = options
+        self._task = task
+        self._runtime = task._runtime
+        self._is_own = is_own
+        self._is_live = sys.stdout.isatty() and not options.json
+        self._is_interactive = self._is_live and sys.stdin.isatty()
+        self._signals: asyncio.Queue[int] = asyncio.Queue()
+        self._shown = 0
+
+    async def run(self) -> int:
+        task = await self._task.show()
+        self._progress = Progress(task, say if self._is_live else note, is_live=self._is_live)
+        self._shown = max(task["seq"] - REPLAYED, 0)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        if task["status"] not in ENDED and task["agent"] not in self._runtime._agents:
+            await self._check_served(task)
+        if not self._options.json:
+            (say if self._is_live else note)((f"Task {task['id']}: {task['title']}", "bold"))
+        # Off a terminal, standard output is for the result alone, whatever a tool prints.
+        with nullcontext() if self._is_live else redirect_stdout(sys.stderr):
+            try:
+                async with self._runtime._working(only=task["id"]):
+                    await _first(self._follow(), self._leave_on_signal())
+            finally:
+                self._progress.hush()
+        return await self._conclude(await self._task.show())
+
+    async def _check_served(self, task: Json) -> None:
+        workers = await self._runtime.workers()
+        if not is_at_rest(task) and not any(
+            it["alive"] and (task["agent"] in it["agents"] or it["tasks"]) for it in workers
+        ):
+            raise ConfigError(
+                f"Task {task['id']} is for the agent {task['agent']}, which neither this command nor a running worker "
+                "knows. Pass --app with the file that has it."
+            )
+
+    async def _follow(self) -> None:
+        while True:
+            await _first(self._show_feed(), self._task._until(is_at_rest))
+            task = row_json(await self._task._row())
+            await self._show_feed(until=task["seq"])
+            self._progress.hush()
+            if is_at_rest(task) and (task["status"] in ENDED or not self._is_interactive):
+                return
+            try:
+                await _first(self._prompt(task), self._changed(task))
+            except EOFError:
+                return
+
+    async def _show_feed(self, until: int | None = None) -> None:
+        if until is not None and until <= self._shown:
+            return
+        items = feed(self._task._store, self._task.id, self._shown, live=self._is_live and until is None)
+        async with aclosing(items):
+            async for item in items:
+                if not self._options.json:
+                    self._progress.show(item)
+                if isinstance(item, Record):
+                    self._shown = item.seq
+                    if item.seq == until:
+                        return
+
+    async def _prompt(self, task: Json) -> None:
+        if not is_at_rest(task):
+            return
+        if not task["requests"]:
+            say((f"Paused. To go on: {describe.command_line(self._options, 'resume ' + task['id'])}", "yellow"))
+            await asyncio.Future()
+        request = task["requests"][0]
+        try:
+            decision, text = await prompts.decision_on(request)
+        except (asyncio.CancelledError, EOFError):
+            say()
+            raise
+        with suppress(Refused):  # someone else was first, as the next line will say
+            await asyncio.shield(self._task._settle(request["id"], decision, text))
+
+    async def _changed(self, task: Json) -> None:
+        def has_changed(now: Json) -> bool:
+            return (now["status"], now["requests"][:1]) != (task["status"], task["requests"][:1])
+
+        with self._task._store.watch.of(task["id"]) as watched:
+            while not has_changed(now := row_json(await self._task._row())):
+                await watched.until(lambda: watched.mark.seq > now["seq"])  # noqa: B023
+
+    def _on_signal(self, number: int) -> None:
+        if self._signals.empty():
+            self._signals.put_nowait(number)
+        else:
+            for worker in self._runtime._workers:
+                worker.hurry(0)
+
+    async def _leave_on_signal(self) -> None:
+        number = await self._signals.get()
+        self._signals.put_nowait(number)  # so that the next signal is known to be a second
+        row = await self._task._row()
+        is_ours = self._is_own or row.worker in (None, *(worker.id for worker in self._runtime._workers))
+        if number == signal.SIGINT and is_ours and row.status in (*WORKING, "PENDING", "RETRYING"):
+            self._progress.hush()
+            note("\nPausing. A running call finishes first; press Ctrl-C again to interrupt it.")
+            with suppress(Refused, StopTimeout):
+                await controls.pause(self._task._store, row.id, self._task._by, wait_s=86400)
+
+    async def _conclude(self, task: Json) -> int:
+        state, tell = task["status"], say if self._is_live else note
+        if self._options.json:
+            say_json(task)
+        elif state == "COMPLETED" and not self._progress.has_shown(task["result"]):
+            say(as_text(task["result"]))
+        if state == "COMPLETED" and self._is_live:
+            say((f"\nCompleted in {between(task['created_at'], task['finished_at'])}; {describe.usage(task)}.", "dim"))
+        elif state == "FAILED":
+            tell((f"Task {task['id']} is FAILED ({task['reason']}): {task['error']}", "red"))
+        elif state != "COMPLETED":
+            tell(f"Task {task['id']} is {state}.")
+        for request in task["requests"]:
+            for line in () if self._is_interactive or self._options.json else describe.request_lines(request):
+                tell(*line)
+            tell(describe.ways_to_settle(self._options, request, len(task["requests"]) > 1))
+        if step := await describe.next_step(self._options, self._runtime, task):
+            tell(step)
+        return 0 if state == "COMPLETED" else FAILED if state in ENDED else WAITS
+
+
+async def _first(*works: Coroutine[Any, Any, object]) -> None:
+    """Run these until one has ended, and stop the others."""
+    running = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for each in running:
+            each.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    done.pop().result()

@@ -1,0 +1,89 @@
+"""`perdure demo`: a worker is killed between a payment and its record, and nothing is paid twice."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import aclosing, chdir, contextmanager
+from pathlib import Path
+
+from perdure.api.runtime import Runtime
+from perdure.api.task import Task
+from perdure.cli.output import say
+from perdure.cli.program import FAILED, Options, command
+from perdure.cli.progress import Progress
+from perdure.runtime.feed import feed
+
+_APP = "perdure.cli.demo_app"
+
+
+@command(shows="model")
+async def demo(options: Options) -> int:
+    """Watch a task survive kill -9. It needs no key and no network."""
+    os.environ["PERDURE_MODEL"] = options.model or ""
+    from perdure.cli.demo_app import LEDGER, SLOW_BANK, agent
+
+    agent._check_keys()
+    model = f"The model is {options.model}." if options.model else "The model is scripted; all else is real."
+    say(("An agent pays three invoices, and its worker is killed in the middle of a payment. ", "bold"), model)
+    with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, chdir(folder):
+        LEDGER.touch()
+        SLOW_BANK.write_text(str(fatal := 1 if options.model else 2))  # a real model may never come to a second
+        async with Runtime([agent], db="tasks.db", worker=False) as runtime:
+            task = await runtime.submit(agent, "Pay all unpaid invoices.")
+            await _run_with_a_kill(task, LEDGER, SLOW_BANK, fatal)
+            shown = await task.show()
+        lines = LEDGER.read_text().splitlines()
+    say(("\nThe ledger:", "bold"), *(f"\n  {line}" for line in lines))
+    times = Counter(line.split()[0] for line in lines)
+    if shown["status"] != "COMPLETED" or set(times.values()) != {1} or not shown["recoveries"]:
+        say((f"The task is {shown['status']}, after {len(lines)} payments. {shown['error'] or ''}", "red"))
+        return FAILED
+    say((f"{len(times)} invoice{'s' * (len(times) > 1)}, each paid once.", "bold green"))
+    return 0
+
+
+async def _run_with_a_kill(task: Task, ledger: Path, slow_bank: Path, fatal: int) -> None:
+    progress = Progress(await task.show(), say, is_live=sys.stdout.isatty())
+
+    async def show() -> None:
+        async with aclosing(feed(task._store, task.id, 0, live=sys.stdout.isatty())) as items:
+            async for item in items:
+                progress.show(item)
+
+    showing, resting = asyncio.create_task(show()), asyncio.create_task(task.wait())
+    try:
+        with _worker() as first:
+            while len(ledger.read_text().splitlines()) < fatal and not resting.done() and first.poll() is None:
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0.5)  # time to see the call running
+            if resting.done():
+                return
+        progress.hush()
+        paid = ledger.read_text().splitlines()[-1:]
+        say(
+            (f"kill -9 {first.pid}", "bold red"), f"  The ledger has {''.join(paid)}, but the task has no record of it."
+        )
+        slow_bank.unlink()
+        with _worker() as second:
+            while not resting.done() and second.poll() is None:
+                await asyncio.sleep(0.05)
+            await asyncio.wait([showing], timeout=1)
+    finally:
+        showing.cancel()
+        resting.cancel()
+        progress.hush()
+
+
+@contextmanager
+def _worker() -> Iterator[subprocess.Popen[bytes]]:
+    settings = ["--app", _APP, "--db", "tasks.db", "--log-level", "error"]
+    with subprocess.Popen([sys.executable, "-m", "perdure", "worker", *settings]) as process:
+        say((f"\nWorker {process.pid} starts.", "bold"))
+        try:
+            yield process
+        finally:
+            process.kill()

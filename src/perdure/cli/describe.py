@@ -1,0 +1,159 @@
+"""Tasks and requests in words, with the command that comes next."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator
+
+from perdure.api.runtime import Runtime
+from perdure.cli.output import Span, as_text, between, local, say, status, table
+from perdure.cli.program import Options
+from perdure.core.operations import parse_arguments
+from perdure.core.secrets import mask
+from perdure.core.status import ENDED
+from perdure.core.text import one_line
+from perdure.core.views import Json
+
+HEADINGS = {
+    "approval": "Approval",
+    "question": "Question",
+    "plan": "Plan",
+    "spec": "Spec",
+    "unknown_outcome": "Unknown outcome",
+    "recovery": "Stopped",
+}
+_WAYS = {
+    "approval": ["approve ID", "reject ID"],
+    "question": ['answer ID "..."', "reject ID"],
+    "plan": ["approve ID", "reject ID", 'answer ID "changes..."'],
+    "spec": ["approve ID", "reject ID", 'answer ID "changes..."'],
+    "unknown_outcome": ["resolve ID --happened", "resolve ID --not-happened"],
+}
+
+
+def command_line(options: Options, words: str) -> str:
+    """A command that can be pasted: it repeats the settings that did not come from the environment."""
+    needed = {
+        "db": options.db and mask(options.db),
+        "app": options.app if words.startswith(("attach", "worker")) else None,
+    }
+    given = {name: value for name, value in needed.items() if value and getattr(options, name) != _variable(name)}
+    return " ".join(["perdure", words, *(f"--{name} {shlex.quote(value)}" for name, value in given.items())])
+
+
+def call(tool: str, arguments: str, characters: int = 100) -> str:
+    values = parse_arguments(arguments)
+    listed = arguments if values is None else ", ".join(f"{name}={_json(value)}" for name, value in values.items())
+    return f"{tool}({one_line(mask(listed[: characters * 4]), characters)})"
+
+
+def request_lines(request: Json) -> Iterator[list[Span]]:
+    """A request in full: nobody should have to decide on a part of it."""
+    yield [(HEADINGS.get(request["kind"], request["kind"]), "bold yellow"), (f"  {request['id']}", "dim")]
+    yield from ([f"  {line}"] for line in request["text"].split("\n"))
+    if request["kind"] in ("approval", "unknown_outcome"):
+        for name, value in (request["arguments"] or {}).items():
+            is_block = isinstance(value, str) and "\n" in value
+            yield [(f"    {name}: ", "bold"), "" if is_block else _json(value)]
+            yield from ([("      | ", "dim"), line] for line in (value.split("\n") if is_block else ()))
+    yield from ([(f"    {number}. ", "bold"), option] for number, option in enumerate(request["options"], 1))
+    if request["expires_at"]:
+        yield [(f"  It is refused if nobody decides by {local(request['expires_at'])}.", "dim")]
+
+
+def ways_to_settle(options: Options, request: Json, is_one_of_several: bool) -> str:
+    ways = _WAYS.get(request["kind"]) or [f"answer ID {shlex.quote(option)}" for option in request["options"]]
+    target = request["task"] + (f" --request {request['id']}" if is_one_of_several else "")
+    return "\n".join(f"  {command_line(options, way.replace('ID', target, 1))}" for way in ways)
+
+
+async def next_step(options: Options, runtime: Runtime, task: Json) -> str | None:
+    """What it takes for the task to go on, if that takes anything."""
+    id, state = task["id"], task["status"]
+    if task["quarantined"] or state in ENDED:
+        return (
+            f"To try again: {command_line(options, f'retry {id}')}"
+            if state == "FAILED" and task["retries"] < 3
+            else None
+        )
+    alive = [worker for worker in await runtime.workers() if worker["alive"]]
+    is_served = any(task["agent"] in each["agents"] or each["attached_to"] == id for each in alive)
+    attach = command_line(options, f"attach {id}")
+    if state == "PAUSED":
+        return f"To go on: {command_line(options, f'resume {id}')}" + ("" if is_served else f" && {attach}")
+    if task["requests"] or any(worker["id"] == task["worker"] for worker in alive) or is_served:
+        return None
+    lack = f"No running worker knows the agent {task['agent']}" if alive else "No worker is running"
+    lost = "Its worker is gone. " if task["worker"] else ""
+    return f"{lost}{lack}. To run it here: {attach}"
+
+
+def show_task(options: Options, task: Json) -> None:
+    phase = task["phase"].replace("_", " ")
+    detail = task["reason"] or (phase if phase != task["status"].lower() else None)
+    say(
+        (task["id"], "bold"),
+        "  ",
+        status(task["status"]),
+        (f" ({detail})" if detail else "", "dim"),
+        "  ",
+        task["title"],
+    )
+    config = task["config"] or {}
+    facts = {
+        "Agent": ", ".join(
+            filter(None, [task["agent"], config.get("model") or config.get("engine"), config.get("mode")])
+        ),
+        "User": task["user"],
+        "Parent": task["parent"],
+        "Created": local(task["created_at"]),
+        "Took": task["finished_at"] and between(task["created_at"], task["finished_at"]),
+        "Wakes": task["wake_at"] and local(task["wake_at"]),
+        "Worker": task["worker"],
+        "Usage": usage(task),
+        "Recovered": task["recoveries"] and f"{task['recoveries']}×",
+        "Retried": task["retries"] and f"{task['retries']}×",
+        "Error": task["error"],
+    }
+    listed = [*facts.items(), *(("Warning", text) for text in task["warnings"])]
+    for name, value in [*listed, *(("Queued", one_line(each["text"], 200)) for each in task["queued"])]:
+        if value:
+            say((f"{name:<11}", "dim"), value)
+    if task["steps"]:
+        say()
+        table(
+            ["STEP", "STATUS", "TITLE"],
+            ([str(n), status(it["status"]), it["title"]] for n, it in enumerate(task["steps"], 1)),
+        )
+    if task["operations"]:
+        say()
+        table(["CALL", "STATUS", "TIME", "WHAT"], map(_operation_row, task["operations"]))
+    for request in task["requests"]:
+        say()
+        for line in request_lines(request):
+            say(*line)
+        say((ways_to_settle(options, request, len(task["requests"]) > 1), "dim"))
+    if task["result"] is not None:
+        say("\n", as_text(task["result"]))
+
+
+def usage(task: Json) -> str:
+    counts = task["usage"]
+    cost = f", ${counts['cost_usd']:.4f}" if counts["cost_usd"] else ""
+    return f"{counts['input_tokens']:,} tokens in, {counts['output_tokens']:,} out{cost}"
+
+
+def _operation_row(operation: Json) -> list[Span]:
+    took = between(operation["started_at"], operation["finished_at"]) if operation["started_at"] else ""
+    output = f" → {one_line(operation['output'], 120)}" if operation["output"] else ""
+    tries = f" ×{operation['attempts']}" if operation["attempts"] > 1 else ""
+    what = call(operation["tool"], operation["arguments"]) + output
+    return [operation["id"].rpartition("-")[2], status(operation["status"]), took + tries, what]
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"PERDURE_{name.upper()}", "").strip()
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

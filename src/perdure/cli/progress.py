@@ -1,0 +1,132 @@
+"""Shows a task as it goes: live on a terminal, and as plain lines on standard error elsewhere."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from perdure.cli import describe
+from perdure.cli.output import Span, console, duration, inert, local
+from perdure.core import events as e
+from perdure.core.secrets import mask
+from perdure.core.text import one_line
+from perdure.core.views import Json, iso
+from perdure.runtime.feed import Chunk
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+_MARKS = {"SUCCEEDED": ("✓", "green"), "FAILED": ("✗", "red"), "UNKNOWN": ("?", "bold yellow")}
+_STAGES = {
+    "draft": "Planning",
+    "redraft": "Planning again",
+    "review": "Reviewing the answer",
+    "check": "Checking the acceptance criteria",
+    "rework": "Reworking",
+    "summary": "Summary",
+}
+_MOVES = {"retry": "trying again", "fallback": "using the fallback model", "compact": "shortening the context"}
+_OWN_TOOLS = ("ask_user", "propose_plan", "propose_spec")  # their request and its decision say it all
+
+
+class Progress:
+    def __init__(self, task: Json, write: Callable[..., None], *, is_live: bool) -> None:
+        self._is_live = is_live
+        self._write = write
+        self._calls = {it["id"]: describe.call(it["tool"], it["arguments"]) for it in task["operations"]}
+        self._running: dict[str, float] = {}
+        self._steps: list[str] = []
+        self._known_steps = [step["title"] for step in task["steps"]]
+        self._streamed = ""
+        self._answer = ""
+        self._spinner: Status | None = None
+
+    def show(self, item: e.Record | Chunk) -> None:
+        self.hush()
+        if isinstance(item, Chunk):
+            self._streamed += item.text
+            self._write(item.text, end="")
+            return
+        self._show_text(item.event)
+        if line := self._line(item.event, item.at):
+            if self._streamed:  # a control came in mid-reply
+                self._write()
+            self._write(*line)
+        if self._is_live and item.status in ("RUNNING", "PLANNING", "CANCELLING") and not self._streamed:
+            from rich.text import Text
+
+            doing = ", ".join(self._calls.get(operation, operation) for operation in self._running)
+            self._spinner = console().status(Text(inert(doing) or "thinking", "dim"))
+            self._spinner.start()
+
+    def hush(self) -> None:
+        if self._spinner is not None:
+            self._spinner.stop()
+            self._spinner = None
+
+    def has_shown(self, result: object) -> bool:
+        return self._is_live and result == self._answer
+
+    def _show_text(self, event: e.Event) -> None:
+        if isinstance(event, e.ModelReplied | e.ReplyInterrupted):
+            if event.text.strip() and (self._is_live or getattr(event, "calls", True)):
+                is_rest = event.text.startswith(self._streamed)
+                self._write(event.text[len(self._streamed) :] if is_rest else f"\n{event.text}")
+            self._streamed, self._answer = "", event.text
+        elif self._streamed and isinstance(event, e.FailureHandled | e.Recovered):
+            self._write((" [dropped]", "dim"))
+            self._streamed = ""
+
+    def _line(self, event: e.Event, at: float) -> list[Span] | None:
+        match event:
+            case e.ModelReplied(calls=calls):
+                self._calls.update({it.operation: describe.call(it.tool, it.arguments) for it in calls})
+            case e.ToolCallStarted(operation=operation):
+                self._running[operation] = at
+            case e.ToolCallFinished():
+                return self._call_line(event, at)
+            case e.PlanConfirmed(steps=steps):
+                self._steps += steps
+            case e.StepStarted(step=step):
+                titles = self._known_steps if step <= len(self._known_steps) else self._steps
+                title = titles[step - 1] if step <= len(titles) else one_line(event.text, 100)
+                return [(f"\nStep {step} of {max(len(titles), step)}: {title}", "bold")]
+            case e.StageStarted(stage=stage) if stage in _STAGES:
+                return [(f"\n{_STAGES[stage]}", "bold")]
+            case e.Warned(text=text):
+                return [(f"! {text}", "yellow")]
+        return [(f"· {text}", "dim")] if (text := _remark(event)) else None
+
+    def _call_line(self, event: e.ToolCallFinished, at: float) -> list[Span] | None:
+        call, started = self._calls.pop(event.operation, event.operation), self._running.pop(event.operation, None)
+        if call.startswith(_OWN_TOOLS) and event.outcome is e.Outcome.SUCCEEDED:
+            return None
+        mark, style = _MARKS[event.outcome]
+        took = "" if started is None else f"  {duration(at - started)}"
+        output = one_line(mask(event.output[:800]), 70 if event.outcome is e.Outcome.SUCCEEDED else 200)
+        return [(f"{mark} ", style), call, (f"{took}  {output}", "dim")]
+
+
+def _remark(event: e.Event) -> str | None:
+    match event:
+        case e.Recovered():
+            return "Its worker was lost; recovering."
+        case e.RetryStarted():
+            return f"Retrying at {local(iso(event.wake_at) or '')}." if event.wake_at else "Retrying."
+        case e.Parked():
+            return f"Waiting until {local(iso(event.wake_at) or '')}: {event.why}."
+        case e.FailureHandled() if event.move in _MOVES:
+            return f"{one_line(event.error, 200).rstrip('.')}; {_MOVES[event.move]}."
+        case e.ContextCompressed():
+            return f"Shortened the context ({event.level}, {event.count} turns)."
+        case e.NoteAdded(kind="loop"):
+            return "The model goes in circles, and was told to change course."
+        case e.MessageQueued():
+            return f"Message queued: {one_line(event.text, 100)}"
+        case e.RequestSettled():
+            how = {"approve": "approved", "reject": "rejected", "answer": "answered"}.get(
+                event.decision, event.decision
+            )
+            by, text = f" by {event.by}" if event.by else "", f": {one_line(event.text, 100)}" if event.text else "."
+            return f"{how.replace('_', ' ').capitalize()}{by}{text}"
+        case e.StepFinished() if event.outcome != "DONE":
+            return f"Step {event.step} is {event.outcome}. {event.text}"
+    return None

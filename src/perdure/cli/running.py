@@ -1,0 +1,104 @@
+"""The commands that make tasks and run them."""
+
+import asyncio
+import signal
+from typing import Annotated
+
+from typer import Argument, Option
+
+from perdure.api.runtime import Runtime
+from perdure.cli import apps
+from perdure.cli.attachment import Attachment
+from perdure.cli.controls import report
+from perdure.cli.program import Id, Options, command, text_from
+
+Prompt = Annotated[str, Argument(metavar="PROMPT", help='The task, or "-" to read standard input.', show_default=False)]
+AgentName = Annotated[str | None, Option("--agent", help="Which agent, where the app has several.")]
+Mode = Annotated[str | None, Option(help="build, plan, spec or reflect. [the agent's own]")]
+Key = Annotated[str | None, Option(help="The same key gives the same task.")]
+User = Annotated[str | None, Option(help="Whose task it is.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Let the built-in agent write files and run commands unasked.")]
+Concurrency = Annotated[int, Option(help="How many tasks this worker runs at once.")]
+UserConcurrency = Annotated[int | None, Option(help="How many tasks of one user run at once, over all workers.")]
+
+MAKING = "db json app model"
+WORKING = "db app heartbeat lease log_level log_json"
+
+
+@command(shows=MAKING)
+async def run(
+    options: Options,
+    prompt: Prompt,
+    agent: AgentName = None,
+    mode: Mode = None,
+    key: Key = None,
+    user: User = None,
+    yes: Yes = False,
+) -> int:
+    """Submit a task, and attach to it. Ctrl-C pauses it."""
+    agents = apps.agents_of(options, yes=yes)
+    runtime = options.runtime(agents)
+    chosen = runtime._agent(apps.chosen(options, agents, agent))
+    chosen._check_keys()
+    text = text_from(prompt)
+    async with runtime:
+        task = await runtime.submit(chosen, text, key=key, user=user, mode=mode)
+        return await Attachment(options, task, is_own=True).run()
+
+
+@command(shows=MAKING)
+async def submit(
+    options: Options,
+    prompt: Prompt,
+    agent: AgentName = None,
+    mode: Mode = None,
+    key: Key = None,
+    user: User = None,
+    yes: Yes = False,
+) -> None:
+    """Store a task for a worker to run, and print its id."""
+    agents = apps.agents_of(options, yes=yes)
+    name, text = apps.chosen(options, agents, agent), text_from(prompt)
+    async with options.runtime(agents) as runtime:
+        task = await runtime.submit(name, text, key=key, user=user, mode=mode)
+        await report(options, runtime, await task.show(), is_new=True)
+
+
+@command(shows="db json app")
+async def attach(options: Options, id: Id) -> int:
+    """Follow a task, and run it here if no worker does."""
+    async with options.runtime(apps.agents_of(options)) as runtime:
+        return await Attachment(options, await runtime.task(id), is_own=False).run()
+
+
+@command(shows=WORKING, log_level="info")
+async def worker(
+    options: Options,
+    concurrency: Concurrency = 64,
+    user_concurrency: UserConcurrency = None,
+    until_idle: Annotated[bool, Option("--until-idle", help="Exit when no task is running or due.")] = False,
+) -> None:
+    """Run tasks. SIGTERM or Ctrl-C lets running calls finish, and hands the tasks back."""
+    agents = apps.agents_of(options)
+    runtime = options.runtime(agents, worker=True, concurrency=concurrency, user_concurrency=user_concurrency)
+    stopping = stop_on_signal(runtime)
+    async with runtime:
+        ends = [asyncio.create_task(end()) for end in (stopping.wait, runtime.idle)[: 1 + until_idle]]
+        done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        for each in pending:
+            each.cancel()
+        done.pop().result()
+
+
+def stop_on_signal(runtime: Runtime) -> asyncio.Event:
+    """A first signal sets the event. A second Ctrl-C cuts short the calls that are still running."""
+    stopping = asyncio.Event()
+
+    def on_signal(number: int) -> None:
+        for each in runtime._workers if stopping.is_set() and number == signal.SIGINT else ():
+            each.hurry(0)
+        stopping.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return stopping
