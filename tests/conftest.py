@@ -1,6 +1,58 @@
 import pytest
 
+from support.model_server import ModelServer
+from support.postgres import Postgres
+from support.shell import Shell
+
 
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return str(tmp_path / "tasks.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    if request.param == "sqlite":
+        yield request.getfixturevalue("sqlite")
+        return
+    server = request.getfixturevalue("postgres")
+    with server.database() as url:
+        if request.param == "postgres":
+            yield url
+        else:
+            with server.pooler(url) as pooled:
+                yield pooled
+
+
+@pytest.fixture
+def model():
+    server = ModelServer()
+    yield server
+    server.close()
+    assert not server.flaws
+
+
+@pytest.fixture
+def perdure(tmp_path, sqlite, model):
+    shell = Shell(tmp_path, sqlite, model)
+    yield shell
+    shell.close()
+
+
+@pytest.fixture
+def fleet(perdure, db):
+    """The command, on each kind of store."""
+    perdure.env["PERDURE_DB"] = db
+    return perdure

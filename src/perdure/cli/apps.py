@@ -17,7 +17,7 @@ from perdure.core.errors import ConfigError
 BUILT_IN = "assistant"
 _INSTRUCTIONS = (
     "You work in one folder, with tools that read, search and edit its files and run shell commands. "
-    "Look before you change anything, keep changes small, and check your work. End with a short account of what you did."
+    "Look before you change anything, keep changes small, and check your work. End by saying what you did."
 )
 NO_MODEL = (
     "No model is chosen. Pass --model or set PERDURE_MODEL, as PROVIDER:NAME with anthropic, openai, openai-chat or "

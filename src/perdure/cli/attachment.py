@@ -110,7 +110,7 @@ class Attachment:
 
         with self._task._store.watch.of(task["id"]) as watched:
             while not has_changed(now := row_json(await self._task._row())):
-                await watched.until(lambda: watched.mark.seq > now["seq"])  # noqa: B023
+                await watched.until(lambda: watched.mark.seq > now["seq"])
 
     def _on_signal(self, number: int) -> None:
         if self._signals.empty():

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from perdure.api.runtime import Runtime
 from perdure.cli.output import Span, as_text, between, local, say, status, table
@@ -47,9 +47,9 @@ def call(tool: str, arguments: str, characters: int = 100) -> str:
     return f"{tool}({one_line(mask(listed[: characters * 4]), characters)})"
 
 
-def request_lines(request: Json) -> Iterator[list[Span]]:
+def request_lines(request: Json) -> Iterator[Sequence[Span]]:
     """A request in full: nobody should have to decide on a part of it."""
-    yield [(HEADINGS.get(request["kind"], request["kind"]), "bold yellow"), (f"  {request['id']}", "dim")]
+    yield [(HEADINGS[request["kind"]], "bold yellow"), (f"  {request['id']}", "dim")]
     yield from ([f"  {line}"] for line in request["text"].split("\n"))
     if request["kind"] in ("approval", "unknown_outcome"):
         for name, value in (request["arguments"] or {}).items():

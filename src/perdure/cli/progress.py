@@ -93,7 +93,7 @@ class Progress:
                 return [(f"\n{_STAGES[stage]}", "bold")]
             case e.Warned(text=text):
                 return [(f"! {text}", "yellow")]
-        return [(f"· {text}", "dim")] if (text := _remark(event)) else None
+        return [(f"· {remark}", "dim")] if (remark := _remark(event)) else None
 
     def _call_line(self, event: e.ToolCallFinished, at: float) -> list[Span] | None:
         call, started = self._calls.pop(event.operation, event.operation), self._running.pop(event.operation, None)

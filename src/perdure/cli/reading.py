@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from perdure.cli import describe
-from perdure.cli.output import between, note, say, say_json, status, table
+from perdure.cli.output import Span, between, note, say, say_json, status, table
 from perdure.cli.program import Id, Options, command
 from perdure.core.text import shorten
+from perdure.core.views import Json
 
 User = Annotated[str | None, Option(help="Only this user's.")]
 
@@ -33,17 +34,7 @@ async def ls(
     elif not tasks:
         note(f"{store} has no {'such ' if statuses or agent or user or search else ''}tasks.")
     else:
-        rows = [
-            [
-                it["id"],
-                status("QUARANTINED" if it["quarantined"] else it["status"]),
-                it["agent"],
-                between(it["created_at"]),
-            ]
-            + [it["title"] + (f" [{it['error']}]" if it["quarantined"] else "")]
-            for it in tasks
-        ]
-        table(["ID", "STATUS", "AGENT", "AGE", "TITLE"], rows)
+        table(["ID", "STATUS", "AGENT", "AGE", "TITLE"], map(_row, tasks))
     if len(tasks) == limit:
         note(f"These are the newest {limit}. For more, pass --limit.")
 
@@ -108,3 +99,8 @@ async def inbox(options: Options, user: User = None) -> None:
             )
         )
     return None
+
+
+def _row(task: Json) -> list[Span]:
+    state, cause = ("QUARANTINED", f" [{task['error']}]") if task["quarantined"] else (task["status"], "")
+    return [task["id"], status(state), task["agent"], between(task["created_at"]), task["title"] + cause]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
@@ -21,7 +21,7 @@ class OpenAIChat(Hosted):
     provider = "openai-chat"
     _sdk = "openai"
     _path = "/chat/completions"
-    _key_variable: Any = "OPENAI_API_KEY"
+    _key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
     _url_variable = "OPENAI_BASE_URL"
     _default_url = "https://api.openai.com/v1"
 

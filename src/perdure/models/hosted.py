@@ -95,7 +95,7 @@ class Hosted(ABC):
         self._check_url(self._url_variable)
         if not self._key and self._key_variable and not self._base_url:
             raise ConfigError(
-                f"The model {self.name} has no API key. Set {self._key_variable} (to anything, if the server takes none)."
+                f"The model {self.name} has no API key. Set {self._key_variable} (to anything, if none is needed)."
             )
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError(

@@ -34,9 +34,12 @@ async def feed(
             return None  # the events before it come first, and a poll older than the reader may show a closed stream
         return text if (text.stream, text.length) > seen else None
 
+    def has_news() -> object:
+        return watched.mark.seq > after or watched.mark.status in ENDED or unseen()
+
     with store.watch.of(task, viewer=True) as watched:
         while True:
-            await watched.until(lambda: watched.mark.seq > after or watched.mark.status in ENDED or unseen())
+            await watched.until(has_news)
             mark = watched.mark
             if mark.seq > after:
                 page = [] if mark is GONE else await records(store, task, after, min(mark.seq, after + PAGE))

@@ -109,7 +109,7 @@ class TaskLog:
     async def _settle_unanswered(self) -> None:
         """A caller that is cancelled in mid-commit leaves behind a write that may have been applied."""
         append = self._unanswered
-        if append and append.events and await self.store.write(tasks.holds, append.events[-1]):
+        if append is not None and await _was_applied(self.store, append):
             self._committed(append, time.perf_counter())
         self._unanswered = None
 
@@ -195,7 +195,7 @@ async def amend(
             await store.write_once(decide_and_append, log, announce=True)
         except Unavailable as error:
             await store.wait_out(error)
-            if not (attempt and attempt.events and await store.write(tasks.holds, attempt.events[-1])):
+            if attempt is None or not await _was_applied(store, attempt):
                 continue
         except BadLog as error:
             raise await quarantine(store, task, error) from error
@@ -204,6 +204,10 @@ async def amend(
             log._committed(attempt, started)
             store.hint()
         return log
+
+
+async def _was_applied(store: Store, append: Append) -> bool:
+    return await store.write(tasks.holds, append.events[-1]) if append.events else False
 
 
 def folded(row: Row, stored: Sequence[StoredEvent], state: State | None = None) -> State:

@@ -68,7 +68,7 @@ class Run:
     async def tools(self) -> dict[str, Tool]:
         """Those that the snapshot names and the code still has."""
         if self._tools is None:
-            settings, agent, found = self.state.settings, self.agent, {}
+            settings, agent, found = self.state.settings, self.agent, dict[str, Tool]()
             for name in settings.toolsets:
                 if name in agent.toolsets:
                     found |= {tool.name: tool for tool in await self.interruptibly(agent.toolsets[name].tools)}

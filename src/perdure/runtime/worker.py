@@ -61,14 +61,14 @@ class Worker:
         self._limits = limits
         self._agent_limits = {name: agent.concurrency for name, agent in agents.items() if agent.concurrency}
         self._only = only
-        self._sweeps = [partial(deadlines.sweep, store), *sweeps]
+        self._sweeps: list[Callable[[], Awaitable[bool]]] = [partial(deadlines.sweep, store), *sweeps]
         self._shared = Shared(chance)
         names = f"#{only}" if only else " ".join(agents)
         self._row = WorkerRow(self.id, host, os.getpid(), names, limits.concurrency, limits.lease_s, store.now())
         self._presence = store.database.presence()
         self._recovery = Recovery(store, self.id)
         self._held: dict[tuple[str, int], asyncio.Task[None]] = {}  # by task and epoch
-        self._runs: set[Run] = set()
+        self._runs: list[Run] = []
         self._served: dict[Lane, float] = {}
         self._wake = asyncio.Event()
         self._idlers: list[asyncio.Future[None]] = []
@@ -192,7 +192,7 @@ class Worker:
             log = await TaskLog.load(self._store, row.id)
             if log.row.epoch != row.epoch:
                 return
-            self._runs.add(run := Run(log, self._agents[row.agent], self._shared))
+            self._runs.append(run := Run(log, self._agents[row.agent], self._shared))
             try:
                 if self._is_stopping:
                     run.leave(0)

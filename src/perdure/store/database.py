@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from perdure.core.errors import StoreError
 from perdure.store.dialect import Connection, Dialect, Unavailable
@@ -22,6 +22,7 @@ MAX_GROUP = 1000
 GroupWork = Callable[[Connection, Sequence[A]], Sequence[T]]
 
 
+@runtime_checkable
 class Database(Protocol):
     """All that the store takes from the world, so that a simulation can stand in for it."""
 

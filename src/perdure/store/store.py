@@ -38,7 +38,9 @@ class Store:
         self._hinted: list[Callable[[], None]] = []
 
     @classmethod
-    async def open(cls, db: str | os.PathLike[str] | None) -> "Store":
+    async def open(cls, db: str | os.PathLike[str] | Database | None) -> "Store":
+        if isinstance(db, Database):
+            return cls(db)
         dialect = dialect_for(db)
         store = cls(ThreadedDatabase(dialect))
         # A file that is locked will be free again. A server that does not answer at start is likely a wrong URL.

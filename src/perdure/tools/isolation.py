@@ -149,10 +149,10 @@ def _find(module: ModuleType, address: Address) -> Function:
         if is_tool and found.function.__qualname__ == address.function:
             return found.function  # type: ignore[no-any-return]
     try:
-        found = reduce(getattr, address.function.split("."), module)
+        function: Any = reduce(getattr, address.function.split("."), module)
     except AttributeError:
         raise ToolError(
             f"Tool {address.tool} is isolated, but importing {address.file} does not define {address.function}. "
             'Define it at the top level, outside `if __name__ == "__main__":`.'
         ) from None
-    return found.function if isinstance(found, Tool) else found  # type: ignore[no-any-return]
+    return function.function if isinstance(function, Tool) else function  # type: ignore[no-any-return]

@@ -59,4 +59,5 @@ async def _take_turn(run: Run, offers: Offers) -> None:
                 raise
         else:
             # Only staged: it is stored with the intent of its first call, or with whatever else comes next.
-            return run.stage(replied(run.state, request, reply))
+            run.stage(replied(run.state, request, reply))
+            return

@@ -5,7 +5,7 @@
     plan      draft, step (each), summary
     spec      draft, step (each), check, summary; with one rework and a second check if criteria are unmet
 
-The first step that fails leads to a redraft. After that, and after the rework, the task is stuck until a person decides.
+The first step that fails leads to a redraft. After that, and after the rework, a person decides.
 """
 
 from collections.abc import Callable, Iterator

@@ -20,8 +20,13 @@ _REFERENCE = re.compile(r"\{([0-9]{1,9})\}")
 def needs(operation: Operation) -> set[int]:
     """The calls that this one refers to. Once it has started, its arguments are filled in, and are only text."""
     found: set[int] = set()
+
+    def note(number: int) -> str:
+        found.add(number)
+        return ""
+
     if not operation.attempts and _REFERENCE.search(operation.arguments):
-        _replaced(parse_arguments(operation.arguments), lambda number: found.add(number) or "")
+        _replaced(parse_arguments(operation.arguments), note)
     return found
 
 

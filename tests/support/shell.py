@@ -1,0 +1,85 @@
+"""Runs the real command, as a user would, in a scratch folder with an emptied environment."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from support.model_server import KEY
+from support.programs import until
+
+PERDURE = str(Path(sys.executable).with_name("perdure"))
+
+
+class Shell:
+    def __init__(self, folder, db, model):
+        self.folder, self.model, self.started = folder, model, []
+        self.env = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(folder),
+            "LANG": "C.UTF-8",
+            "PERDURE_DB": db,
+            "PERDURE_APP": str(Path(__file__).with_name("app.py")),
+            "OPENAI_BASE_URL": model.url,
+            "OPENAI_API_KEY": KEY,
+        }
+
+    def __call__(self, *words, status=0, input=b""):
+        done = subprocess.run([PERDURE, *words], cwd=self.folder, env=self.env, input=input, capture_output=True)
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert done.returncode == status and "Traceback" not in done.stderr, f"{words}: {done.returncode} {done.stderr}"
+        return done
+
+    def json(self, *words, **options):
+        return json.loads(self(*words, "--json", **options).stdout)
+
+    def events(self, task):
+        return [json.loads(line) for line in self("events", task, "--json").stdout.splitlines()]
+
+    def start(self, *words):
+        log = self.folder / f"output-{len(self.started)}"
+        with log.open("w") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen([PERDURE, *words], cwd=self.folder, env=self.env, **streams)
+        process.output = log.read_text
+        self.started.append(process)
+        return process
+
+    def worker(self, *words):
+        process = self.start("worker", *words)
+        until(lambda: "has started" in process.output() or process.poll() is not None)
+        return process
+
+    def settings(self, **settings):
+        self.env["AGENT_SETTINGS"] = json.dumps(settings)
+
+    def submit(self, *words):
+        return self("submit", *(words or ["go"])).stdout.strip()
+
+    def killed_in(self, tool):
+        """A task whose worker died just after that tool's side effect."""
+        (self.folder / "kill").write_text(tool)
+        task = self.submit()
+        self("worker", "--until-idle", status=-9)
+        return task
+
+    def reaches(self, task, status):
+        return until(lambda: (found := self.json("show", task))["status"] == status and found)
+
+    def ledger(self, name="ledger"):
+        return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
+
+    @contextmanager
+    def holding(self):
+        (self.folder / "hold").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "hold").unlink()
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.wait()

@@ -1,0 +1,231 @@
+"""Runs the real runtime, as several processes on one real SQLite database, under a clock and a schedule of its own.
+
+A process is a context variable. Killing one drops its callbacks, and stalling one holds them back, so it stops
+between any two instructions that the event loop could part, with no `finally` run.
+"""
+
+import asyncio
+import contextvars
+import gc
+import random
+from pathlib import Path
+
+import apsw
+
+from perdure import Runtime, StoreError
+from perdure.store import schema, tasks, workers
+from perdure.store.dialect import Unavailable
+from perdure.store.sqlite import SQLite, SQLiteConnection
+
+START = 1_800_000_000.0  # a Friday, 08:00 UTC
+PROCESS = contextvars.ContextVar("process", default=None)
+
+
+class Loop(asyncio.BaseEventLoop):
+    """Where nothing is ready, the clock jumps to the next timer."""
+
+    def __init__(self):
+        super().__init__()
+        self.now, self._selector, self.tasks, self._clock_resolution = 0.0, self, [], 1e-6
+        self.set_task_factory(self.keep)
+
+    def keep(self, loop, coroutine, **options):
+        self.tasks.append(asyncio.Task(coroutine, loop=loop, **options))  # a dead process's are never finalised
+        return self.tasks[-1]
+
+    def time(self):
+        return self.now
+
+    def select(self, timeout):
+        assert timeout is not None, "everything waits, and no timer is set"
+        self.now += timeout
+
+    def _process_events(self, events):
+        pass
+
+    def _write_to_self(self):
+        pass
+
+    def call_soon(self, callback, *arguments, context=None):
+        return super().call_soon(self.gate, callback, arguments, context, context=context)
+
+    def call_at(self, when, callback, *arguments, context=None):
+        return super().call_at(when, self.gate, callback, arguments, context, context=context)
+
+    def gate(self, callback, arguments, context):
+        process = PROCESS.get()
+        if process is None or process.state in ("running", "over"):
+            callback(*arguments)
+        else:
+            process.held.append((callback, arguments, context or contextvars.copy_context()))
+
+
+class Process:
+    """It is also the Database and the Presence of its runtime."""
+
+    label, hold_fds = "simulated", ()
+
+    def __init__(self, world, host):
+        self.world, self.host, self.state, self.held = world, host, "running", []
+        self.now, self.beat_at, self.worker, self.on_hint, self.runtime = world.now, 0.0, None, None, None
+        self.context = contextvars.copy_context()
+        self.context.run(PROCESS.set, self)
+        self.busy_until = 0.0
+
+    def spawn(self, coroutine):
+        return self.world.loop.create_task(coroutine, context=self.context.copy())
+
+    def kill(self):
+        self.state = "dead"
+
+    def stall(self, seconds):
+        if self.state == "running":
+            self.state = "stalled"
+            self.world.outside.run(self.world.loop.call_later, seconds, self.wake, "running")
+
+    def wake(self, state):
+        if self.state == "stalled" or state == "over":
+            self.state, held, self.held = state, self.held, []
+            for callback, arguments, context in held:
+                self.world.loop.call_soon(callback, *arguments, context=context)
+
+    def read(self, work):
+        return self.later(self.world.loop.time() + self.world.latency(), lambda: work(self.world.connection))
+
+    def write(self, work, argument, *, announce):
+        self.busy_until = max(self.busy_until, self.world.loop.time()) + self.world.latency()
+        return self.later(self.busy_until, lambda: self.world.commit(self, work, argument, announce))
+
+    def later(self, when, work):
+        if self.state == "over":
+            raise StoreError("The simulation is over.")
+        loop = self.world.loop
+        future = loop.create_future()
+
+        def answer(settle, value):
+            if not future.done():
+                settle(value)
+
+        def do():
+            try:
+                if self.now() < self.world.away_until:
+                    raise Unavailable("the store is away")
+                outcome = future.set_result, work()
+            except Exception as error:
+                outcome = future.set_exception, error
+            loop.call_later(self.world.latency(), answer, *outcome)
+
+        loop.call_at(when, do)
+        return future
+
+    def listen(self, on_hint):
+        self.on_hint = on_hint
+
+    async def close(self):
+        pass
+
+    def presence(self):
+        return self
+
+    def begin(self, worker, heartbeat_s):
+        async def beat():
+            while True:
+                if (now := self.now()) >= self.world.away_until and now - self.beat_at >= heartbeat_s:
+                    workers.beat(self.world.connection, worker, now)
+                    self.beat_at = now
+                await asyncio.sleep(0.4)
+
+        self.worker, self.beating = worker.id, self.spawn(beat())
+
+    def end(self, *, is_clean):
+        self.beating.cancel()
+
+    def is_gone(self, worker):
+        other = next(process for process in self.world.processes if process.worker == worker)
+        return other.state == "dead" if other.host == self.host else None
+
+    def forget(self, worker):
+        pass
+
+
+class World:
+    def __init__(self, seed):
+        self.chance, self.loop, self.processes = random.Random(seed), Loop(), []
+        self.outside = contextvars.copy_context()
+        self.connection = SQLiteConnection(apsw.Connection(":memory:"))
+        dialect = SQLite(Path("simulated"))
+        dialect.prepare = lambda connection: None
+        schema.migrate(self.connection, dialect)
+        self.away_until, self.lost_answers, self.errors = 0.0, 0.0, []
+        self.on_boundary = lambda process, append, is_stored: None
+        self.loop.set_exception_handler(lambda loop, context: self.errors.append(context))
+
+    def now(self):
+        return START + self.loop.time()
+
+    def latency(self):
+        return self.chance.uniform(0.0001, 0.004)
+
+    def commit(self, process, work, argument, announce):
+        is_boundary = work is tasks.append or work is tasks.create
+        if is_boundary and process.worker:
+            self.on_boundary(process, argument, False)
+        if process.state == "dead":
+            return None
+        [result] = work(self.connection, [argument])
+        if is_boundary and process.worker and result:
+            self.on_boundary(process, argument, True)
+        for other in self.processes if announce else ():
+            if other.on_hint:
+                self.loop.call_later(self.latency(), other.on_hint, context=other.context.copy())
+        if self.chance.random() < self.lost_answers:
+            raise Unavailable("the acknowledgement was lost")
+        return result
+
+    def process(self, agents, host="a", **options):
+        """Start a process with an open runtime."""
+        process = Process(self, host)
+        self.processes.append(process)
+        process.runtime = Runtime(agents, db=process, **options)
+        process.runtime._chance = random.Random(self.chance.random())
+        process.opening = process.spawn(process.runtime.__aenter__())
+        return process
+
+    async def client(self, agents):
+        return await self.process(agents, host="client", worker=False).opening
+
+    def run(self, main, limit_s=3600):
+        try:
+            result = self.loop.run_until_complete(asyncio.wait_for(main, limit_s))
+            assert not self.errors
+            return result
+        finally:
+            self.clear_up()
+
+    def clear_up(self):
+        self.on_boundary = lambda *arguments: None
+        for process in self.processes:
+            process.wake("over")
+        for _ in range(100):
+            if not [task for task in self.loop.tasks if task.cancel()]:
+                break
+            self.loop.run_until_complete(asyncio.sleep(1))
+        for task in self.loop.tasks:
+            task.cancelled() or task.exception()
+        self.loop.close()
+        gc.collect(0)
+
+
+def simulated(test):
+    """Make a test of `async def test(world, ...)`."""
+    import functools
+    import inspect
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        world = World(0)
+        world.run(test(world, **fixtures), limit_s=40 * 86400)
+
+    del run.__wrapped__
+    run.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[1:])
+    return run
