@@ -65,21 +65,20 @@ async def test_settings_reach_the_provider(wire, name, thinking, expected, model
 
 @each_wire
 async def test_reasoning_goes_back_unchanged_after_a_restart_and_only_to_its_maker(wire, model, sqlite, notes):
-    def agent(name="m"):
-        return Agent("a", model=model.model(wire, name), tools=[tool(lambda: "ok", name="act", approval=True)])
+    def agent():
+        act = tool(lambda: "ok", name="act", approval=True)
+        return Agent("a", model=model.model(wire), fallback_model=model.model(wire, "other"), tools=[act])
 
-    model.script(Says(calls=[Call("act")], reasoning="why ✓"), Says(calls=[Call("act")]), "done")
+    model.script(Says(calls=[Call("act")], reasoning="why ✓"), Says(calls=[Call("act")]), Refuses(404), "done")
     task = await run(agent(), sqlite)
     for _ in range(2):
         async with Runtime([agent()], db=sqlite) as runtime:
             await runtime.task(task["id"]).approve()
             await runtime.task(task["id"]).wait()
-    _, second, third = (request.raw for request in model.requests)
-    history = second[second.index(b'"go"') : second.index(b'],"tools"')]
-    assert "why ✓".encode() in history and history in third
-    async with Runtime([agent("other")], db=sqlite) as runtime:
-        await (await runtime.task(task["id"]).fork("again", model=model.model(wire, "other"))).wait()
-    assert model.requests[-1].body["model"] == "other" and "why" not in model.requests[-1].text
+    _, second, third, fourth = model.requests
+    history = second.raw[second.raw.index(b'"go"') : second.raw.index(b'],"tools"')]
+    assert "why ✓".encode() in history and history in third.raw
+    assert fourth.body["model"] == "other" and "why" not in fourth.text
 
 
 @pytest.mark.parametrize("wire", ["chat", "messages"])

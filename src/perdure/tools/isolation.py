@@ -155,4 +155,4 @@ def _find(module: ModuleType, address: Address) -> Function:
             f"Tool {address.tool} is isolated, but importing {address.file} does not define {address.function}. "
             'Define it at the top level, outside `if __name__ == "__main__":`.'
         ) from None
-    return function.function if isinstance(function, Tool) else function  # type: ignore[no-any-return]
+    return function.function if isinstance(function, Tool) else function
