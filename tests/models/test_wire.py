@@ -9,7 +9,7 @@ from perdure import Agent, ConfigError, Runtime, tool
 from perdure.models import Anthropic, Ollama, OpenAI, OpenAIChat
 from perdure.testing import Call
 
-from support.model_server import FORMATS, KEY, Events, Says, delta, events_of
+from support.model_server import FORMATS, KEY, Events, Refuses, Says, delta, events_of
 from support.programs import eventually
 from support.running import at_rest, log_of, of_type, outcomes, run
 
@@ -172,7 +172,6 @@ async def test_an_emoji_in_two_halves_is_one_emoji(model, sqlite):
 
 
 async def test_the_key_reaches_neither_the_store_nor_the_log(model, tmp_path, caplog):
-    from support.model_server import Refuses
 
     caplog.set_level("DEBUG", "perdure")
     model.script(Call("leak"), Refuses(401, message=f"Incorrect API key: {KEY}"))

@@ -45,7 +45,7 @@ def stopped_at(make_agent, boundary):
     def on_boundary(process, append, is_stored):
         if next(passed) == boundary:
             process.kill()
-            stored = world.connection.execute("SELECT data FROM perdure_events ORDER BY seq")
+            stored = world.connection.run("SELECT data FROM perdure_events ORDER BY seq")
             at_death.update(stored=list(stored), asked=len(agent._model.requests), time=world.loop.time())
             world.outside.run(world.process, [agent])
 
@@ -65,7 +65,7 @@ def stopped_at(make_agent, boundary):
     assert not office.repeated()
 
     kept = len(at_death["stored"])
-    assert list(world.connection.execute("SELECT data FROM perdure_events ORDER BY seq"))[:kept] == at_death["stored"]
+    assert list(world.connection.run("SELECT data FROM perdure_events ORDER BY seq"))[:kept] == at_death["stored"]
     recorded = sum(event["type"] == "model_replied" for event in events[:kept])
     assert all(it.number is None or it.number >= recorded for it in agent._model.requests[at_death["asked"] :])
     for event in events[:kept]:

@@ -72,7 +72,6 @@ async def test_a_cancel_whose_worker_is_lost_out_of_sight_says_unconfirmed(world
     assert of_type(await at_rest(task), "cancelled")[0]["unconfirmed"] is True
 
 
-@pytest.mark.anyio
 async def test_a_thread_that_cannot_be_stopped_keeps_the_task_cancelling(db, monkeypatch):
     monkeypatch.setattr(controls, "STOP_S", 0.3)
     entered, release = threading.Event(), threading.Event()
@@ -88,7 +87,6 @@ async def test_a_thread_that_cannot_be_stopped_keeps_the_task_cancelling(db, mon
     assert ended["status"] == "CANCELLED" and ended["operations"][0]["output"] == "written"
 
 
-@pytest.mark.anyio
 async def test_no_second_attempt_while_a_call_that_timed_out_may_be_alive(sqlite):
     runs, release = [], threading.Event()
     act = tool(lambda: runs.append(1) or (release.wait(60) and "late"), name="act", timeout=0.1)
@@ -103,7 +101,6 @@ async def test_no_second_attempt_while_a_call_that_timed_out_may_be_alive(sqlite
         await task.cancel()
 
 
-@pytest.mark.anyio
 @pytest.mark.parametrize(
     ("error", "outcome"), [(TimeoutError, "UNKNOWN"), (ConnectionResetError, "UNKNOWN"), (ValueError, "FAILED")]
 )
@@ -115,7 +112,6 @@ async def test_an_unsafe_call_that_loses_its_connection_may_have_gone_through(sq
     assert (operation["status"], operation["attempts"]) == (outcome, 1)
 
 
-@pytest.mark.anyio
 async def test_of_racing_callers_one_wins_and_the_rest_are_told(db):
     agent = scripted(Call("act"), "done", tools=[slow(runs := [], 0, approval=True)])
     task = await run(agent, db)

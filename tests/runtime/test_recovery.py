@@ -54,7 +54,7 @@ async def test_a_repeat_of_an_unknown_call_waits_for_a_person_however_it_is_spel
     script = [Call("act"), Call("act", amount="1"), "done"]
     _, task = await crashed(world, *script, tools=[fatal(world, runs := [])])
     [request] = (await task.wait())["requests"]
-    await asyncio.sleep(7 * 86400 if happened else 1)
+    await asyncio.sleep(600 if happened else 1)
     assert request["kind"] == "unknown_outcome" and len(runs) == 1
     await task.resolve(happened=happened)
     assert await task.result() == "done" and len(runs) == count

@@ -62,7 +62,7 @@ async def test_a_deadline_that_passes_refuses(world):
     agent = scripted(*script, tools=deploying(runs := []), request_timeout="2m")
     task = await start(world, agent)
     assert await task.result() == "done" and not runs and 240 <= world.loop.time() < 245
-    assert all("in time" in text for text in results(agent))
+    assert all("deadline" in text for text in results(agent))
 
 
 @simulated

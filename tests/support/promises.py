@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from perdure import NOT_HAPPENED, Refused, ToolContext, tool
 from perdure.core.messages import Turn
-from perdure.core.status import Status, can_move
+from perdure.core.status import Status, allows
 
 
 class Office:
@@ -73,7 +73,7 @@ class Office:
 def check_log(events):
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     for before, after in pairwise(Status(event["status"]) for event in events):
-        assert before == after or can_move(before, after)
+        assert before == after or allows(before, after)
     done = set()
     for event in events:
         assert event["type"] != "tool_call_started" or event["operation"] not in done, "a finished call was rerun"

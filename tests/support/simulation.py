@@ -194,7 +194,7 @@ class World:
     async def client(self, agents):
         return await self.process(agents, host="client", worker=False).opening
 
-    def run(self, main, limit_s=3600):
+    def run(self, main, limit_s=7200):
         try:
             result = self.loop.run_until_complete(asyncio.wait_for(main, limit_s))
             assert not self.errors
@@ -224,7 +224,7 @@ def simulated(test):
     @functools.wraps(test)
     def run(**fixtures):
         world = World(0)
-        world.run(test(world, **fixtures), limit_s=40 * 86400)
+        world.run(test(world, **fixtures))
 
     del run.__wrapped__
     run.__signature__ = inspect.Signature(list(inspect.signature(test).parameters.values())[1:])
