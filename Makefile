@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: .venv/.installed
 	@$(BIN)/perdure demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev node_modules
 	$(BIN)/pytest -n auto --maxprocesses 4 -rs -q
 
 lint: .venv/.installed-dev
@@ -28,3 +28,7 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
+
+# Without npm, the tests that need these say so and are skipped.
+node_modules: package.json
+	@if command -v npm >/dev/null; then npm install --no-package-lock --no-audit --no-fund --silent && touch $@; fi

@@ -23,6 +23,10 @@ def program(name, how):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or lacking(f"{name} ({how})")
 
 
+def node_program(name):
+    return shutil.which(name, path=ROOT / "node_modules/.bin") or lacking(f"{name} (install Node.js and npm)")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

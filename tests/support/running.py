@@ -2,6 +2,7 @@
 
 from perdure import Agent, Runtime
 from perdure.core.messages import Turn
+from perdure.store.store import Store
 from perdure.testing import ScriptedModel
 
 
@@ -45,3 +46,11 @@ def results(agent, request=-1):
 
 def heard(agent, request=-1):
     return "\n".join([*(message.text for message in agent._model.requests[request].messages), *results(agent, request)])
+
+
+async def sql(db, statement, *values):
+    store = await Store.open(db)
+    try:
+        return await store.write(lambda connection: connection.run(statement, *values))
+    finally:
+        await store.close()

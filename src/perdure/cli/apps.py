@@ -28,12 +28,14 @@ NO_MODEL = (
 def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
     if options.app is None:
         from perdure.tools.builtin import TOOLS
+        from perdure.tools.mcp_file import load_servers
 
+        tools = (*TOOLS, *(load_servers(options.mcp, approval=True) if options.mcp else ()))
         return [
-            Agent(BUILT_IN, model=options.model, instructions=_INSTRUCTIONS, tools=TOOLS, auto_approve=yes, folder=".")
+            Agent(BUILT_IN, model=options.model, instructions=_INSTRUCTIONS, tools=tools, auto_approve=yes, folder=".")
         ]
-    if yes:
-        raise ConfigError("--yes is for the built-in agent. With --app, set that in the Agent itself.")
+    if yes or options.mcp:
+        raise ConfigError("--yes and --mcp are for the built-in agent. With --app, set that in the Agent itself.")
     found = [value for value in vars(_import(options.app)).values() if isinstance(value, Agent)]
     if not found:
         raise ConfigError(f'{options.app} has no Agent at its top level. Add one: agent = Agent("name", model=...).')
@@ -44,7 +46,7 @@ def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
     """The agent that a new task is for."""
     if options.app is None and agents[0]._model is None:
         raise ConfigError(NO_MODEL)
-    if not name and len(agents) > 1:
+    if not name and len({agent.name for agent in agents}) > 1:
         raise ConfigError(
             f"{options.app} has several agents: {', '.join(it.name for it in agents)}. Pick one with --agent."
         )

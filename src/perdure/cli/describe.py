@@ -33,10 +33,8 @@ _WAYS = {
 
 def command_line(options: Options, words: str) -> str:
     """A command that can be pasted: it repeats the settings that did not come from the environment."""
-    needed = {
-        "db": options.db and mask(options.db),
-        "app": options.app if words.startswith(("attach", "worker")) else None,
-    }
+    code = {"app": options.app, "mcp": options.mcp} if words.startswith(("attach", "worker")) else {}
+    needed = {"db": options.db and mask(options.db), **code}
     given = {name: value for name, value in needed.items() if value and getattr(options, name) != _variable(name)}
     return " ".join(["perdure", words, *(f"--{name} {shlex.quote(value)}" for name, value in given.items())])
 

@@ -21,8 +21,8 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Let the built-in agent write f
 Concurrency = Annotated[int, Option(help="How many tasks this worker runs at once.")]
 UserConcurrency = Annotated[int | None, Option(help="How many tasks of one user run at once, over all workers.")]
 
-MAKING = "db json app model"
-WORKING = "db app heartbeat lease log_level log_json"
+MAKING = "db json app model mcp"
+WORKING = "db app mcp heartbeat lease log_level log_json"
 
 
 @command(shows=MAKING)
@@ -64,7 +64,7 @@ async def submit(
         await report(options, runtime, await task.show(), is_new=True)
 
 
-@command(shows="db json app")
+@command(shows="db json app mcp")
 async def attach(options: Options, id: Id) -> int:
     """Follow a task, and run it here if no worker does."""
     async with options.runtime(apps.agents_of(options)) as runtime:

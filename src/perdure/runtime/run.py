@@ -5,9 +5,11 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from perdure.core.errors import ConfigError
 from perdure.core.events import Event, Parked, RequestKind
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
@@ -69,9 +71,10 @@ class Run:
         """Those that the snapshot names and the code still has."""
         if self._tools is None:
             settings, agent, found = self.state.settings, self.agent, dict[str, Tool]()
-            for name in settings.toolsets:
-                if name in agent.toolsets:
-                    found |= {tool.name: tool for tool in await self.interruptibly(agent.toolsets[name].tools)}
+            for toolset in (agent.toolsets[name] for name in settings.toolsets if name in agent.toolsets):
+                for tool in await self.interruptibly(partial(toolset.tools, self.shared.hold_fds)):
+                    if found.setdefault(tool.name, tool) is not tool or tool.name in agent.tools:
+                        raise ConfigError(f"Two tools are named {tool.name}. Give {toolset.name} a prefix, and retry.")
             self._tools = found | {name: agent.tools[name] for name in settings.tools if name in agent.tools}
         return self._tools
 

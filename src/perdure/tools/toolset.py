@@ -10,8 +10,8 @@ from perdure.tools.tool import Tool
 class Toolset(Protocol):
     name: str
 
-    async def tools(self) -> Sequence[Tool]:
-        """Connects on first use, and is cheap afterwards."""
+    async def tools(self, hold_fds: Sequence[int] = ()) -> Sequence[Tool]:
+        """Connects on first use, and is cheap afterwards. A process that it starts keeps `hold_fds` open."""
 
     async def aclose(self) -> None:
         """End the connection. Using the toolset again makes a new one."""
