@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+.PHONY: demo test lint chaos
 
 demo: .venv/.installed
 	@$(BIN)/perdure demo
@@ -32,3 +32,6 @@ $(BIN)/pip:
 # Without npm, the tests that need these say so and are skipped.
 node_modules: package.json
 	@if command -v npm >/dev/null; then npm install --no-package-lock --no-audit --no-fund --silent && touch $@; fi
+
+chaos: .venv/.installed-dev
+	PERDURE_TEST_ALL=1 PERDURE_CHAOS_KILLS=500 $(BIN)/pytest -q -s tests/fleet/test_chaos.py

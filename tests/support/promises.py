@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 from perdure import NOT_HAPPENED, Refused, ToolContext, tool
-from perdure.core.messages import Turn
+from perdure.core.messages import Reply, Turn
 from perdure.core.status import Status, allows
+from perdure.testing import ScriptedModel
 
 
 class Office:
@@ -15,12 +17,14 @@ class Office:
     def __init__(self, pause=lambda: 0.01):
         self.effects = Counter()  # by task and key
         self.starts = defaultdict(list)  # by operation
+        self.acted_at = {}
         self.clock = lambda: asyncio.get_running_loop().time()
 
         async def act(key, ctx):
             self.starts[ctx.operation_id].append(self.clock())
             await asyncio.sleep(pause())
             self.effects[ctx.task_id, key] += 1
+            self.acted_at[ctx.task_id] = 0 if key.startswith("look") else self.clock()
             await asyncio.sleep(pause())
             return f"did {key}"
 
@@ -68,6 +72,20 @@ class Office:
         while requests := (shown := await task.wait())["requests"]:
             await self.decide(task, requests[0])
         return shown
+
+
+class Obstinate(ScriptedModel):
+    """Follows its script, but repeats any call whose outcome it is told is UNKNOWN, as real models do."""
+
+    async def reply(self, request, on_text):
+        turns = [message for message in request.messages if isinstance(message, Turn)]
+        doubted = [
+            [it for it, result in zip(t.calls, t.results, strict=True) if "UNKNOWN" in result.text] for t in turns
+        ]
+        if doubted and doubted[-1]:
+            return Reply(calls=(doubted[-1][0],))
+        number = min(request.number - sum(map(bool, doubted)), len(self._replies) - 1)
+        return await super().reply(replace(request, number=number), on_text)
 
 
 def check_log(events):

@@ -6,8 +6,11 @@ between any two instructions that the event loop could part, with no `finally` r
 
 import asyncio
 import contextvars
+import functools
 import gc
+import inspect
 import random
+from datetime import datetime
 from pathlib import Path
 
 import apsw
@@ -149,7 +152,8 @@ class Process:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, start=START):
+        self.start = start
         self.chance, self.loop, self.processes = random.Random(seed), Loop(), []
         self.outside = contextvars.copy_context()
         self.connection = SQLiteConnection(apsw.Connection(":memory:"))
@@ -161,7 +165,10 @@ class World:
         self.loop.set_exception_handler(lambda loop, context: self.errors.append(context))
 
     def now(self):
-        return START + self.loop.time()
+        return self.start + self.loop.time()
+
+    def seconds(self, iso):
+        return datetime.fromisoformat(iso).timestamp() - self.start
 
     def latency(self):
         return self.chance.uniform(0.0001, 0.004)
@@ -218,8 +225,6 @@ class World:
 
 def simulated(test):
     """Make a test of `async def test(world, ...)`."""
-    import functools
-    import inspect
 
     @functools.wraps(test)
     def run(**fixtures):

@@ -1,10 +1,12 @@
 """The runtime: one store, the agents that this process knows, and a worker unless it is told not to have one."""
 
+import asyncio
 import getpass
 import os
 import random
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import NoReturn, Self
 
 from perdure.api import checks
@@ -16,7 +18,8 @@ from perdure.core.errors import ConfigError, StoreError
 from perdure.core.events import TaskCreated
 from perdure.core.status import Status
 from perdure.core.views import Json, Row, iso, row_json
-from perdure.runtime import controls
+from perdure.runtime import cleanup, controls
+from perdure.runtime.archive import import_file
 from perdure.runtime.worker import Limits, Worker
 from perdure.store import tasks, workers
 from perdure.store.store import Store
@@ -36,6 +39,9 @@ class Runtime:
         user_concurrency: int | None = None,
         heartbeat: Duration = 10,
         lease: Duration = 30,
+        retention: Duration | None = None,
+        archive: str | os.PathLike[str] | None = None,
+        metrics: int | str | None = None,
     ) -> None:
         """Use it with `async with`. Leaving the block lets running calls finish, and hands their tasks back."""
         self._agents = _by_name(agents)
@@ -52,6 +58,9 @@ class Runtime:
                 f"The lease ({self._limits.lease_s:g} s) is no longer than the heartbeat "
                 f"({self._limits.heartbeat_s:g} s), so living workers would look dead. Make it three times as long."
             )
+        self._retention_s = None if retention is None else _retention_s(retention)
+        self._archive = None if archive is None else Path(archive).expanduser().absolute()
+        self._metrics = metrics
         self._chance: random.Random = random.SystemRandom()
         self._opened: Store | None = None
         self._workers: list[Worker] = []
@@ -72,8 +81,15 @@ class Runtime:
             closing.push_async_callback(self._opened.close)
             for agent in self._agents.values():
                 closing.push_async_callback(agent._close)
+            if self._metrics is not None:
+                from perdure.runtime.metrics import Metrics
+
+                closing.enter_context(Metrics(self._opened).served(self._metrics))
             if self._has_worker:
                 await closing.enter_async_context(self._working())
+            if self._has_worker and self._retention_s is not None:
+                daily = asyncio.create_task(cleanup.daily(self._opened, self._retention_s, self._archive))
+                closing.callback(daily.cancel)
             self._closing = closing.pop_all()
         return self
 
@@ -146,6 +162,16 @@ class Runtime:
             for row in rows
         ]
 
+    async def import_task(self, file: str | os.PathLike[str]) -> Task:
+        """Store an exported task under its own id. If it had not ended, it goes on here."""
+        return Task(self, await import_file(self._store, Path(file).expanduser()), is_whole=True)
+
+    async def gc(self, *, dry_run: bool = False) -> list[str]:
+        """Delete the tasks that ended longer ago than `retention`, and give their ids. Without one, none is."""
+        if self._retention_s is None:
+            return []
+        return await cleanup.clean_up(self._store, self._retention_s, self._archive, dry_run=dry_run)
+
     async def idle(self) -> None:
         """Return when this runtime's worker holds no task, and none is due."""
         if not self._has_worker or self._opened is None:
@@ -194,6 +220,12 @@ def requests_of(rows: Iterable[Row]) -> list[Json]:
     return [
         {**request, "agent": row.agent, "title": row.title} for row in rows for request in row_json(row)["requests"]
     ]
+
+
+def _retention_s(value: Duration) -> float:
+    if isinstance(value, str) and value.strip().replace(".", "").isdigit():  # 30 is more likely days than seconds
+        raise ConfigError(f"retention is {value!r}, with no unit. Say which, as in {value.strip()}d.")
+    return seconds(value, "retention")
 
 
 def _by_name(agents: Iterable[Agent]) -> dict[str, Agent]:

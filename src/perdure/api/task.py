@@ -1,8 +1,10 @@
 """A handle on a task. It holds only the id, so it is right in any process and at any time."""
 
+import os
 import re
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from perdure.api import checks
@@ -10,7 +12,7 @@ from perdure.core.errors import ConfigError, NotFound, Quarantined, TaskCancelle
 from perdure.core.events import Decision, Record
 from perdure.core.status import ENDED, Status
 from perdure.core.views import Json, Row, event_json, row_json, task_json
-from perdure.runtime import controls
+from perdure.runtime import archive, controls
 from perdure.runtime.feed import PAGE, feed
 from perdure.runtime.log import TaskLog, records
 from perdure.store import tasks
@@ -113,6 +115,11 @@ class Task:
     async def resolve(self, *, happened: bool, note: str | None = None, request: str | None = None) -> Json:
         """Say whether a call whose outcome is unknown took effect. If it did not, it is run."""
         return await self._settle(request, "happened" if checks.flag(happened, "happened") else "not_happened", note)
+
+    async def export(self, file: str | os.PathLike[str]) -> Json:
+        """Write a copy to a JSON file. Running both the task and its copy repeats their effects."""
+        await archive.export(self._store, await self._whole_id(), Path(file).expanduser())
+        return await self.show()
 
     async def _settle(self, request: str | None, decision: Decision, text: str | None) -> Json:
         has_text = decision == "answer" or (text or "").strip()

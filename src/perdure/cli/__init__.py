@@ -2,7 +2,7 @@
 
 import sys
 
-from perdure.cli import controls, demo, reading, running  # noqa: F401 (importing them registers their commands)
+from perdure.cli import archives, controls, demo, reading, running  # noqa: F401 (importing them registers their commands)
 from perdure.cli.program import program
 
 

@@ -42,13 +42,14 @@ class Options:
     mcp: str | None = None
     heartbeat: str | None = None
     lease: str | None = None
+    retention: str | None = None
+    archive: str | None = None
     log_level: str | None = None
     log_json: bool = False
 
     def runtime(self, agents: Iterable[Agent] = (), *, worker: bool = False, **more: Any) -> Runtime:
-        return Runtime(
-            agents, db=self.db, worker=worker, heartbeat=self.heartbeat or 10, lease=self.lease or 30, **more
-        )
+        more |= {"heartbeat": self.heartbeat or 10, "lease": self.lease or 30}
+        return Runtime(agents, db=self.db, worker=worker, retention=self.retention, archive=self.archive, **more)
 
 
 _HELP = {
@@ -59,6 +60,8 @@ _HELP = {
     "mcp": "An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]",
     "heartbeat": "Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]",
     "lease": "Seconds of silence after which a worker is taken for dead. [PERDURE_LEASE, or 30]",
+    "retention": "How long a task is kept after its end, such as 30d. [PERDURE_RETENTION, or for ever]",
+    "archive": "A folder that each task is exported to before it is deleted. [PERDURE_ARCHIVE]",
     "log_level": "debug, info, warning or error. [PERDURE_LOG_LEVEL]",
     "log_json": "Log one JSON object a line.",
 }

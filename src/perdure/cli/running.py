@@ -22,7 +22,7 @@ Concurrency = Annotated[int, Option(help="How many tasks this worker runs at onc
 UserConcurrency = Annotated[int | None, Option(help="How many tasks of one user run at once, over all workers.")]
 
 MAKING = "db json app model mcp"
-WORKING = "db app mcp heartbeat lease log_level log_json"
+WORKING = "db app mcp heartbeat lease retention archive log_level log_json"
 
 
 @command(shows=MAKING)
@@ -77,10 +77,12 @@ async def worker(
     concurrency: Concurrency = 64,
     user_concurrency: UserConcurrency = None,
     until_idle: Annotated[bool, Option("--until-idle", help="Exit when no task is running or due.")] = False,
+    metrics: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics here.")] = None,
 ) -> None:
     """Run tasks. SIGTERM or Ctrl-C lets running calls finish, and hands the tasks back."""
     agents = apps.agents_of(options)
-    runtime = options.runtime(agents, worker=True, concurrency=concurrency, user_concurrency=user_concurrency)
+    limits = {"concurrency": concurrency, "user_concurrency": user_concurrency}
+    runtime = options.runtime(agents, worker=True, metrics=metrics, **limits)
     stopping = stop_on_signal(runtime)
     async with runtime:
         ends = [asyncio.create_task(end()) for end in (stopping.wait, runtime.idle)[: 1 + until_idle]]

@@ -55,6 +55,7 @@ class Row(Struct):
     user: str | None
     title: str
     parent: str | None
+    relation: str | None
     created_at: float
     status: str
     finished_at: float | None
@@ -132,6 +133,7 @@ def row_json(row: Row) -> Json:
         "wake_at": iso(summary.wake_at),
         "worker": row.worker,
         "parent": row.parent,
+        "relation": row.relation,
         "quarantined": row.quarantine is not None,
         "usage": msgspec.structs.asdict(summary.usage),
         "requests": [] if row.quarantine else summary.requests,

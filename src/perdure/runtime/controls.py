@@ -30,9 +30,9 @@ def new_id(chance: random.Random) -> str:
     return "".join(chance.choices(_ID_LETTERS, k=ID_LENGTH))
 
 
-def new_row(state: State, parent: str | None) -> Row:
+def new_row(state: State) -> Row:
     index, summary = index_of(state), msgspec.json.encode(summary_of(state))
-    place = (state.id, state.agent, state.user, state.title, parent, state.created_at)
+    place = (state.id, state.agent, state.user, state.title, None, None, state.created_at)
     return Row(*place, state.status.value, index.finished_at, state.seq, 0, None, None, summary)
 
 
@@ -41,7 +41,7 @@ async def submit(store: Store, chance: random.Random, created: TaskCreated, key:
     while True:
         state = fold.begin(new_id(chance), event, store.now())
         stored = StoredEvent(state.id, 1, state.created_at, state.status.value, codec.EVENT_VERSION, data)
-        if task := await store.create(NewTask(new_row(state, None), index_of(state), key, [stored])):
+        if task := await store.create(NewTask(new_row(state), index_of(state), key, [stored])):
             return task
 
 

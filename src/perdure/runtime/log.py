@@ -65,7 +65,7 @@ class TaskLog:
         if row is None:
             raise NotFound(f"No task has the id {task}. See them all with: perdure ls")
         try:
-            return cls(store, row, folded(row, stored))
+            return cls(store, row, folded(task, row.seq, stored))
         except BadLog as error:
             raise await quarantine(store, task, error) from error
 
@@ -128,15 +128,11 @@ class TaskLog:
         self.on_news()
 
     def _take(self, row: Row, news: Sequence[StoredEvent]) -> None:
-        folded(row, news, self.state)
+        folded(row.id, row.seq, news, self.state)
         self.row, self._index = row, index_of(self.state)
 
     def _add(self, event: Event, is_fact: bool) -> None:
-        event, data = codec.storable(event)
-        state, at = self.state, self.store.now()
-        fold.apply(state, event, at)
-        stored = StoredEvent(state.id, state.seq, at, state.status.value, codec.EVENT_VERSION, data)
-        self.pending.append(_Pending(event, stored, is_fact))
+        self.pending.append(_Pending(*applied(self.state, event, self.store.now()), is_fact))
 
     def _as_append(self, release: bool) -> Append:
         row, index = self.row, index_of(self.state)
@@ -210,8 +206,15 @@ async def _was_applied(store: Store, append: Append) -> bool:
     return await store.write(tasks.holds, append.events[-1]) if append.events else False
 
 
-def folded(row: Row, stored: Sequence[StoredEvent], state: State | None = None) -> State:
-    """The state after these events, which must reach to the row's `seq`. Raises BadLog."""
+def applied(state: State, event: Event, at: float) -> tuple[Event, StoredEvent]:
+    """Fold a new event in, and give it as it will be stored."""
+    event, data = codec.storable(event)
+    fold.apply(state, event, at)
+    return event, StoredEvent(state.id, state.seq, at, state.status.value, codec.EVENT_VERSION, data)
+
+
+def folded(task: str, seq: int, stored: Sequence[StoredEvent], state: State | None = None) -> State:
+    """The state after these events, which must reach to `seq`. Raises BadLog."""
     for each in stored:
         expected = state.seq + 1 if state else 1
         if each.seq != expected:
@@ -219,12 +222,12 @@ def folded(row: Row, stored: Sequence[StoredEvent], state: State | None = None) 
         try:
             event = codec.decode(each.version, each.data)
             if state is None:
-                state = fold.begin(row.id, event, each.at)
+                state = fold.begin(task, event, each.at)
             else:
                 fold.apply(state, event, each.at)
         except (BadLog, TypeError) as error:
             raise BadLog(f"event {each.seq} is unusable: {error}") from error
-    if state is None or state.seq != row.seq:
+    if state is None or state.seq != seq:
         raise BadLog(f"event {state.seq + 1 if state else 1} is missing")
     return state
 

@@ -95,6 +95,7 @@ class Worker:
         store, self._is_stopping = self._store, True
         self._wake.set()
         self.hurry(grace_s)
+        _log.info("Worker %s is stopping. Tasks to hand back: %d.", self.id, len(self._held))
         with suppress(TimeoutError):
             async with asyncio.timeout(grace_s + HAND_BACK_S):
                 await asyncio.wait(self._loops[:1])  # a claim on its way must be handed back too

@@ -13,6 +13,7 @@ MIGRATIONS: list[str] = [
         submit_key TEXT,
         title TEXT NOT NULL,
         parent TEXT COLLATE "C",
+        relation TEXT,
         created_at DOUBLE PRECISION NOT NULL,
         status TEXT NOT NULL,
         ready_at DOUBLE PRECISION,

@@ -9,7 +9,10 @@ from msgspec import Struct
 from perdure.core.views import Index, Row
 from perdure.store.dialect import Append, Connection, StoredEvent
 
-COLUMNS = "id, agent, owner, title, parent, created_at, status, finished_at, seq, epoch, worker, quarantine, summary"
+COLUMNS = (
+    "id, agent, owner, title, parent, relation, created_at, "
+    "status, finished_at, seq, epoch, worker, quarantine, summary"
+)
 _WHOLE = 2**62
 
 
@@ -55,7 +58,7 @@ def _create(connection: Connection, task: NewTask) -> str | None:
     values = (*msgspec.structs.astuple(row), lane_of(row.agent, row.user), key, index.ready_at, index.expires_at)
     if connection.run(
         f"INSERT INTO perdure_tasks ({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at) "
-        f"VALUES ({', '.join('?' * 19)}) ON CONFLICT DO NOTHING RETURNING id",
+        f"VALUES ({', '.join('?' * 20)}) ON CONFLICT DO NOTHING RETURNING id",
         *(*values, index.asking, task.events[-1].at),
     ):
         connection.many("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", task.events)
@@ -152,3 +155,20 @@ def quarantine(connection: Connection, task: str, cause: str, now: float) -> Non
         "epoch = epoch + 1, changed_at = ? WHERE id = ? AND quarantine IS NULL",
         *(cause, now, task),
     )
+
+
+def key_of(connection: Connection, task: str) -> str | None:
+    found = connection.run("SELECT submit_key FROM perdure_tasks WHERE id = ? AND submit_key IS NOT NULL", task)
+    return found[0][0].partition("\n")[2] if found else None
+
+
+def family(connection: Connection, task: str) -> list[str]:
+    return [task]
+
+
+def census(connection: Connection, now: float) -> tuple[dict[str, int], int, float | None]:
+    """How many tasks have each status; how many are due with no worker; and since when the first of those is."""
+    [(depth, oldest)] = connection.run(
+        "SELECT count(*), min(ready_at) FROM perdure_tasks WHERE ready_at <= ? AND worker IS NULL", now
+    )
+    return dict(connection.run("SELECT status, count(*) FROM perdure_tasks GROUP BY status")), depth, oldest

@@ -1,0 +1,54 @@
+"""The commands that move tasks between stores and files, and delete old ones."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from perdure.cli.controls import report
+from perdure.cli.output import note, say, say_json
+from perdure.cli.program import BAD_USAGE, REFUSED, Id, Options, command
+from perdure.core.errors import Refused
+from perdure.core.status import ENDED
+from perdure.runtime import archive
+
+
+@command()
+async def export(options: Options, id: Id, file: Annotated[str, Argument(metavar="FILE")]) -> None:
+    """Write a copy of a task to a JSON file."""
+    async with options.runtime() as runtime:
+        task = await runtime.task(id).export(file)
+    say_json(task) if options.json else say(f"Task {task['id']} is in {file}.")
+    if task["status"] not in ENDED:
+        note("It has not ended. If you run the copy, cancel this one: running both repeats their effects.")
+
+
+@command("import")
+async def import_(options: Options, path: Annotated[str, Argument(metavar="PATH")]) -> int:
+    """Read an exported task, or a folder of them."""
+    async with options.runtime() as runtime:
+        if not (folder := Path(path).expanduser()).is_dir():
+            await report(options, runtime, await (await runtime.import_task(path)).show(), is_new=True)
+            return 0
+        imported, errors = await archive.import_folder(runtime._store, folder)
+    say_json(imported) if options.json else say("\n".join(imported), end="\n" * bool(imported))
+    for error in errors:
+        note(str(error))
+    note(f"Imported: {len(imported)}. Not imported: {len(errors)}.")
+    return 0 if not errors else REFUSED if all(isinstance(error, Refused) for error in errors) else BAD_USAGE
+
+
+@command(shows="db json retention archive")
+async def gc(
+    options: Options, dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be deleted.")] = False
+) -> None:
+    """Delete the tasks that ended longer ago than the retention period."""
+    async with options.runtime() as runtime:
+        tasks = await runtime.gc(dry_run=dry_run)
+    say_json(tasks) if options.json else say("\n".join(tasks), end="\n" * bool(tasks))
+    if options.retention is None:
+        note("No retention period is set, so nothing is deleted. Pass one, as in --retention 30d.")
+    else:
+        note(
+            f"{'Would delete' if dry_run else 'Archived and deleted' if options.archive else 'Deleted'}: {len(tasks)}."
+        )

@@ -1,0 +1,169 @@
+"""A task as one JSON file: its log, and the logs of the tasks that it cannot do without."""
+
+import asyncio
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from perdure.core import codec
+from perdure.core.codec import BadLog
+from perdure.core.errors import ConfigError, Refused
+from perdure.core.events import Event
+from perdure.core.state import State
+from perdure.core.status import ENDED, Status
+from perdure.core.views import index_of
+from perdure.runtime import transitions
+from perdure.runtime.controls import new_row
+from perdure.runtime.log import TaskLog, applied, folded
+from perdure.store import tasks
+from perdure.store.dialect import Connection, StoredEvent
+from perdure.store.store import Store
+from perdure.store.tasks import NewTask
+from perdure.tools.files import TEMPORARY, write_atomically
+
+VERSION = 1
+MAX_BYTES = 1024**3
+_ID = "[a-z0-9]{12}"
+
+
+class Damaged(ConfigError):
+    pass
+
+
+class _Event(Struct):
+    seq: int
+    at: Annotated[float, Meta(ge=0, le=1e11)]
+    status: Status
+    version: int
+    event: dict[str, Any]
+
+
+class _Log(Struct):
+    id: Annotated[str, Meta(pattern=rf"^{_ID}\Z")]
+    key: str | None
+    worker: str | None  # that held it when it was exported
+    seq: int
+    events: list[_Event]
+
+
+class _File(Struct):
+    format: Literal["perdure-task"]
+    version: int
+    task: str
+    logs: list[_Log]  # each after those that it builds on
+
+
+async def export(store: Store, task: str, path: Path) -> None:
+    await TaskLog.load(store, task)  # a log that could not be imported is no archive
+    logs = await store.read(_logs_for, task)
+    data = msgspec.json.encode(_File("perdure-task", VERSION, task, logs)) + b"\n"
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"Task {task} takes {len(data):,} bytes, and a file may have {MAX_BYTES:,}.")
+    try:
+        await asyncio.to_thread(write_atomically, path, data, 0o600)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}. Choose another file.") from error
+
+
+async def import_file(store: Store, path: Path) -> str:
+    """Store all of the file or nothing, and give its task's id."""
+    task, new = await asyncio.to_thread(_read, path, store.now())
+    await store.write(_insert, path, task, new)
+    store.hint()
+    return task
+
+
+async def import_folder(store: Store, folder: Path) -> tuple[list[str], list[ConfigError | Refused]]:
+    """The tasks that came in, and why others did not. Damaged archive files are moved to corrupt/."""
+    imported, errors = [], list[ConfigError | Refused]()
+    for leftover in folder.glob(f".*{TEMPORARY}"):
+        with suppress(OSError):
+            leftover.unlink()
+    # The smallest first, since a follow-up's file also holds its parent.
+    for path in sorted((it for it in folder.glob("*.json") if it.is_file()), key=lambda it: (it.stat().st_size, it)):
+        try:
+            imported.append(await import_file(store, path))
+        except (ConfigError, Refused) as error:
+            errors.append(_set_aside(path, error) if isinstance(error, Damaged) else error)
+    return imported, errors
+
+
+def _logs_for(connection: Connection, task: str) -> list[_Log]:
+    logs = []
+    for name in tasks.family(connection, task):
+        row, stored = tasks.get_with_events(connection, name)
+        if row is not None:
+            events = [_Event(it.seq, it.at, Status(it.status), it.version, json.loads(it.data)) for it in stored]
+            logs.append(_Log(name, tasks.key_of(connection, name), row.worker, row.seq, events))
+    return logs
+
+
+def _read(path: Path, now: float) -> tuple[str, list[NewTask]]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{path} has more than {MAX_BYTES:,} bytes, which is the limit for a task's file.")
+        found = json.loads(path.read_bytes())
+        if isinstance(found, dict) and found.get("format") == "perdure-task" and found["version"] > VERSION:
+            raise _newer(path)
+        file = msgspec.convert(found, _File)
+        if any(event.version > codec.EVENT_VERSION for log in file.logs for event in log.events):
+            raise _newer(path)
+        return file.task, list(_as_tasks(file, now))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
+    except ConfigError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError, BadLog) as error:
+        raise Damaged(f"{path} is damaged, or is no exported task ({error}). Nothing of it was imported.") from error
+
+
+def _newer(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is from a newer release. Upgrade Perdure to import it.")
+
+
+def _as_tasks(file: _File, now: float) -> Iterator[NewTask]:
+    position = [log.id for log in file.logs].index(file.task)
+    for number, log in enumerate(file.logs):
+        stored = [
+            StoredEvent(log.id, it.seq, it.at, it.status.value, it.version, msgspec.json.encode(it.event))
+            for it in log.events
+        ]
+        state = folded(log.id, log.seq, stored)
+        stored += [applied(state, event, now)[1] for event in _arriving(state, log.worker, number < position)]
+        yield NewTask(new_row(state), index_of(state), log.key, stored)
+
+
+def _arriving(state: State, worker: str | None, is_history: bool) -> Iterator[Event]:
+    if worker is not None:  # what it was doing may have gone on in the other store
+        yield from transitions.recovering(state, worker, False)
+    if is_history and state.status not in ENDED:  # nobody asked for this one to run here
+        with suppress(Refused):
+            yield from transitions.pausing(state, False, "import")
+
+
+def _insert(connection: Connection, path: Path, task: str, new: list[NewTask]) -> None:
+    with connection.transaction(exclusive="import"):
+        for each in new:
+            name = each.row.id
+            if tasks.get(connection, name, lock=True) and name == task:
+                raise Refused(f"Task {task} of {path} is in this store already. Nothing was imported.")
+            if (holder := tasks.create(connection, [each])[0]) not in (None, name):
+                raise Refused(f"Task {holder} has the key of task {name} of {path}. Nothing was imported.")
+
+
+def _set_aside(path: Path, error: Damaged) -> ConfigError:
+    if not re.fullmatch(_ID, path.stem) and b'"perdure-task"' not in path.read_bytes()[:100]:
+        return error  # some other JSON file, which is not ours to move
+    target = path.parent / "corrupt" / path.name
+    while target.exists():
+        target = target.with_stem(target.stem + "_")
+    with suppress(OSError):
+        target.parent.mkdir(exist_ok=True)
+        return Damaged(f"{error} It was moved to {path.rename(target)}.")
+    return error

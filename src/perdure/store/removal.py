@@ -1,0 +1,47 @@
+"""The statements that delete tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from perdure.store.dialect import Connection
+
+_OLD = "finished_at <= ? AND worker IS NULL AND quarantine IS NULL"
+
+
+class Kin(NamedTuple):
+    id: str
+    seq: int
+    parent: str | None
+    relation: str | None
+
+
+def old(connection: Connection, cutoff: float) -> tuple[list[Kin], set[str]]:
+    """The tasks that had ended by then, newest first; and the tasks that the others refer to or are children of."""
+    found = connection.run(
+        f"SELECT id, seq, parent, relation FROM perdure_tasks WHERE {_OLD} ORDER BY created_at DESC, id", cutoff
+    )
+    pinned = connection.run(
+        f"SELECT parent FROM perdure_tasks WHERE parent IS NOT NULL AND NOT coalesce({_OLD}, FALSE) UNION "
+        "SELECT id FROM perdure_tasks WHERE relation = 'child' AND parent IN "
+        f"(SELECT id FROM perdure_tasks WHERE NOT coalesce({_OLD}, FALSE))",
+        *(cutoff, cutoff),
+    )
+    return list(map(Kin._make, found)), {task for (task,) in pinned}
+
+
+def delete(connection: Connection, doomed: Sequence[Kin]) -> list[str]:
+    """Delete, in this order, those that have not moved and that no task refers to. Gives those that are now gone."""
+    gone = []
+    with connection.transaction(exclusive="delete"):
+        for task in doomed:
+            # Whoever makes a task that refers to this one takes the same lock first.
+            found = connection.run("SELECT seq FROM perdure_tasks WHERE id = ? FOR UPDATE", task.id)
+            if found and (
+                found != [(task.seq,)]
+                or connection.run("SELECT 1 FROM perdure_tasks WHERE parent = ? LIMIT 1", task.id)
+            ):
+                continue
+            for table, column in (("events", "task"), ("live", "task"), ("tasks", "id")):
+                connection.run(f"DELETE FROM perdure_{table} WHERE {column} = ?", task.id)
+            gone.append(task.id)
+    return gone

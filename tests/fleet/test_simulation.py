@@ -1,0 +1,135 @@
+"""Several workers under crashes, stalls, outages, lost acknowledgements and racing controls.
+
+A seed reproduces a run. For more than the quick set: PERDURE_SEEDS=1000 pytest tests/fleet/test_simulation.py
+"""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import pytest
+
+from perdure import Agent, Refused, StopTimeout
+from perdure.runtime import admission
+from perdure.store import sqlite, tasks, workers
+from perdure.testing import Call
+
+from support.promises import Obstinate, Office, check_log, check_requests
+from support.running import log_of
+from support.simulation import World
+
+SEEDS = range(int(os.environ.get("PERDURE_SEEDS", 25)))
+SCRIPT = [
+    [Call("look", key="a"), Call("look", key="b")],
+    Call("pay", key="1"),
+    [Call("put", key="c"), Call("pay", key="2")],
+    Call("refund", key="3"),
+    Call("pay", key="4"),
+    "done",
+]
+
+
+class Trial:
+    def __init__(self, seed):
+        self.world = world = World(seed)
+        self.chance, self.office = world.chance, Office(lambda: world.chance.random() ** 2)
+        self.agent = Agent("a", model=Obstinate(SCRIPT, delay=0.2, record=True), tools=self.office.tools, concurrency=5)
+        self.acknowledged, self.sent, self.trespasses, self.calm_at = {}, [], [], 0
+        self.workers = [self.worker() for _ in range(3)]
+        world.lost_answers, world.on_boundary = 0.03, self.on_boundary
+
+    def worker(self):
+        return self.world.process([self.agent], self.chance.choice("ab"), heartbeat=1, lease=3, concurrency=3)
+
+    def on_boundary(self, process, append, is_stored):
+        if hasattr(append, "epoch") and not is_stored:
+            self.holder = tasks.get(self.world.connection, append.task).worker
+        elif hasattr(append, "epoch") and self.holder != process.worker:
+            self.trespasses.append(append.task)
+
+    def fault(self):
+        place, kind = self.chance.randrange(3), self.chance.choice(["kill", "kill", "stall", "stall", "outage"])
+        if kind == "kill":
+            self.workers[place].kill()
+            self.workers[place] = self.worker()
+        elif kind == "stall":
+            self.workers[place].stall(seconds := self.chance.uniform(0, 10))
+            self.calm_at = max(self.calm_at, self.world.now() + seconds + 3)
+        else:
+            self.world.away_until = self.world.now() + self.chance.uniform(0, 4)
+
+    async def control(self, task):
+        move = self.chance.choice(["pause", "resume", "resume", "send", "retry", "look", "look"] * 3 + ["cancel"])
+        with suppress(Refused, StopTimeout):
+            if move == "send":
+                await task.send(text := f"message {self.chance.random()}", steer=self.chance.random() < 0.5)
+                self.sent.append((task.id, text))
+            elif move != "look":
+                await getattr(task, move)()
+        self.acknowledged[task.id] = await log_of(task)
+
+    async def decide(self, task):
+        for request in (await task.show())["requests"]:
+            # Nobody can honestly say that a call did not happen while a frozen worker may still make it.
+            if request["kind"] != "unknown_outcome" or self.world.now() > self.calm_at:
+                await self.office.decide(task, request)
+
+    async def run(self):
+        client = await self.world.client([self.agent])
+        every = [await client.submit("a", "go", user=self.chance.choice("xy")) for _ in range(6)]
+        racing = []
+        for _ in range(20):
+            await asyncio.sleep(self.chance.random() * 2)
+            self.fault()
+            racing += [asyncio.create_task(self.control(task)) for task in [self.chance.choice(every)] * 2]
+            await self.decide(self.chance.choice(every))
+        await asyncio.gather(*racing)
+        while open_tasks := [it for it in await client.tasks(limit=1000) if not it["finished_at"]]:
+            await asyncio.sleep(1)
+            for task in open_tasks:
+                with suppress(Refused):
+                    await self.decide(client.task(task["id"]))
+                    await client.task(task["id"]).resume()
+        await asyncio.sleep(15)
+        return {task["id"]: await log_of(client.task(task["id"])) for task in await client.tasks(limit=1000)}
+
+
+def simulate(seed):
+    trial = Trial(seed)
+    logs = trial.world.run(trial.run(), limit_s=900)
+    assert not trial.trespasses, "a worker wrote to a task that it did not hold"
+    assert not trial.office.repeated(), "a side effect was repeated"
+    check_requests(trial.agent._model.requests)
+    for task, log in logs.items():
+        check_log(log)
+        assert log[: len(seen := trial.acknowledged.get(task, []))] == seen
+        assert log[-1].get("reason") in (None, "crash_loop")
+        if log[-1]["type"] == "cancelled" and not log[-1]["unconfirmed"]:
+            assert trial.office.acted_at.get(task, 0) <= trial.world.seconds(log[-1]["at"]) + 0.002
+        if log[-1]["type"] == "completed":
+            queued = [event for event in log if event["type"] == "message_queued"]
+            assert sorted(it["text"] for it in queued) == sorted(text for to, text in trial.sent if to == task)
+            assert sum(event["type"] == "message_delivered" for event in log) == len(queued)
+    return logs
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold(seed):
+    simulate(seed)
+
+
+def test_a_seed_gives_the_same_run():
+    assert simulate(3) == simulate(3) != simulate(4)
+
+
+def test_it_catches_a_runtime_without_epochs(monkeypatch):
+    monkeypatch.setattr(workers, "_CLAIM", workers._CLAIM.replace("epoch + 1", "epoch"))
+    monkeypatch.setattr(sqlite, "_REINDEX", sqlite._REINDEX.replace("epoch + ?7", "epoch"))
+    with pytest.raises(AssertionError, match="did not hold"):
+        list(map(simulate, range(25)))
+
+
+def test_it_catches_a_runtime_without_the_guard_on_unknown_calls(monkeypatch):
+    monkeypatch.setattr(admission, "_guard", lambda *arguments: None)
+    with pytest.raises(AssertionError, match="was repeated"):
+        list(map(simulate, range(25)))
