@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint chaos
+.PHONY: demo test lint chaos bench
 
 demo: .venv/.installed
 	@$(BIN)/perdure demo
@@ -35,3 +35,11 @@ node_modules: package.json
 
 chaos: .venv/.installed-dev
 	PERDURE_TEST_ALL=1 PERDURE_CHAOS_KILLS=500 $(BIN)/pytest -q -s tests/fleet/test_chaos.py
+
+bench: .venv/.installed-dev .venv-peers/.installed
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(PARTS)
+
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@

@@ -1,0 +1,56 @@
+"""Scratch stores, and how figures are printed."""
+
+import atexit
+import os
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import apsw
+import psycopg
+
+from support.postgres import Postgres
+
+STORES = ("SQLite", "PostgreSQL")
+
+
+@cache
+def postgres():
+    atexit.register((server := Postgres()).close)
+    return server
+
+
+@contextmanager
+def scratch(store):
+    if store == "SQLite":
+        with tempfile.TemporaryDirectory() as folder:
+            yield str(Path(folder, "bench.db"))
+    else:
+        with postgres().database() as url:
+            yield url
+
+
+def size_of(db):
+    if not db.startswith("postgres"):
+        apsw.Connection(db).wal_checkpoint()
+        return os.path.getsize(db)
+    with psycopg.connect(db) as connection:
+        return int(
+            connection.execute("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables").fetchone()[0]
+        )
+
+
+def table(heads, rows):
+    for row in (heads, ["---"] * len(heads), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print(flush=True)
+
+
+def by_store(measure):
+    """`measure(db)` gives figures by name."""
+    columns = []
+    for store in STORES:
+        with scratch(store) as db:
+            columns.append(measure(db))
+    table(["", *STORES], ([name, *(column[name] for column in columns)] for name in columns[0]))
