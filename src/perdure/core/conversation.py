@@ -5,8 +5,10 @@ A turn has a result for each of its calls from the moment it is added, so the vi
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
+
+from msgspec import Struct
 
 from perdure.core.events import ContextCompressed, ModelReplied, Outcome
 from perdure.core.messages import Message, ToolCall, ToolResult, Turn, UserMessage
@@ -20,8 +22,7 @@ _NO_RESULT = ToolResult("Not executed: the task stopped before this call ran.", 
 Kind = Literal["user", "note", "turn", "digest", "state"]
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, gc=False):
     kind: Kind
     turn: int  # its own number, or that of the turn that follows it
     message: Message

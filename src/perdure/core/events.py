@@ -33,7 +33,7 @@ Stage = Literal[
 NoteKind = Literal["resume", "retry", "loop", "correction"]
 
 
-class Event(Struct, omit_defaults=True, tag_field="type"):
+class Event(Struct, omit_defaults=True, tag_field="type", gc=False):  # trees of data, so never in a cycle
     to: ClassVar[Status | None] = None  # the status that this event moves the task to
 
 
@@ -142,7 +142,7 @@ class RequestSettled(Event, tag="request_settled"):
 # The conversation
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, gc=False):
     operation: str
     call_id: str
     tool: str

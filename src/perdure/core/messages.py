@@ -10,13 +10,13 @@ Thinking = Literal["off", "low", "medium", "high"]
 Finish = Literal["stop", "length"]
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, gc=False):
     id: str  # the provider's, used only on the wire
     name: str
     arguments: str  # JSON text
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, gc=False):
     input_tokens: int = 0  # the whole prompt, cached or not
     output_tokens: int = 0
     cost_usd: float | None = None  # None where the price is unknown
@@ -33,7 +33,7 @@ class Native(Struct, frozen=True):
     data: Any
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, gc=False):
     """One whole reply, as the model gave it: a call's id may be empty or repeated, and its arguments broken."""
 
     text: str = ""
@@ -43,8 +43,7 @@ class Reply(Struct, frozen=True):
     native: Native | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class ToolResult:
+class ToolResult(Struct, frozen=True, gc=False):
     text: str
     is_error: bool = False
 

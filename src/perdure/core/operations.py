@@ -20,8 +20,7 @@ class Request:
     settled: RequestSettled | None = None
 
 
-@dataclass(slots=True)
-class Operation:
+class Operation(msgspec.Struct, gc=False):
     id: str
     call_id: str
     tool: str

@@ -82,7 +82,7 @@ class State:
 
     @property
     def has_open_calls(self) -> bool:
-        return any(operation.status in OPEN for operation in self.batch)
+        return not OPEN.isdisjoint([operation.status for operation in self.batch])
 
     @property
     def deadline(self) -> float | None:

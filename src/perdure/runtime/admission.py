@@ -16,12 +16,11 @@ def obstacle(
     state: State, now: float, operation: Operation, tool: Tool, arguments: Arguments
 ) -> ToolCallFinished | RequestOpened | None:
     """The result that the call gets without running, or the request that it must wait for, or None."""
-    verdict = None
+    verdict = approval = None
     if operation.requests or state.doubts:
-        verdict = operation.decision("unknown_outcome")
+        verdict, approval = operation.decision("unknown_outcome"), operation.decision("approval")
         if found := _guard(state, now, operation, tool, arguments, verdict):
             return found
-    approval = operation.decision("approval")
     if approval is not None:
         return None if approval.decision == "approve" else refused(operation, approval)
     if verdict is not None and verdict.decision == "not_happened" and verdict.by != LATE_RESULT:

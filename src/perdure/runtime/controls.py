@@ -27,7 +27,7 @@ _ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"  # none that is easily taken for
 
 
 def new_id(chance: random.Random) -> str:
-    return "".join(chance.choices(_ID_LETTERS, k=ID_LENGTH))
+    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in chance.randbytes(ID_LENGTH))
 
 
 def new_row(state: State) -> Row:

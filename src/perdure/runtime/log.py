@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -38,7 +37,7 @@ class Stopped(BaseException):
     """
 
 
-class _Pending(NamedTuple):
+class _Pending(msgspec.Struct, gc=False):
     event: Event
     stored: StoredEvent
     is_fact: bool
@@ -157,8 +156,9 @@ class TaskLog:
         self._has_live_text = self._has_live_text and (not append.clear_live or self.row.id in self.store.streams)
         if append.release:
             self.row.worker, self.is_lost = None, True
+        took_s = time.perf_counter() - started
         for observe in OBSERVERS:
-            observe(self.state, events, time.perf_counter() - started)
+            observe(self.state, events, took_s)
 
 
 async def amend(

@@ -17,7 +17,6 @@ from perdure.runtime.agent import AgentSpec
 from perdure.runtime.failures import Breaker
 from perdure.runtime.log import Decide, Stopped, TaskLog
 from perdure.runtime.requests import opening
-from perdure.tools.futures import outlast
 from perdure.tools.tool import Tool
 
 T = TypeVar("T")
@@ -109,15 +108,22 @@ class Run:
             await self.log.commit()
         if self.must_stop():
             raise Stopped
-        work = self._loop.create_task(start())
+
+        def check() -> None:
+            if self.must_stop() and not stop.expired():
+                stop.reschedule(0)
+
         try:
-            await self.wait(self.must_stop, work)
-        finally:
-            if work.cancel():
-                await outlast(work)
-        if work.cancelled():
-            raise Stopped
-        return work.result()
+            async with asyncio.timeout(None) as stop:
+                self._checks.append(check)
+                try:
+                    return await start()
+                finally:
+                    self._checks.remove(check)
+        except TimeoutError:
+            if stop.expired():
+                raise Stopped from None
+            raise
 
     async def sleep(self, seconds: float) -> None:
         await self.interruptibly(lambda: asyncio.sleep(seconds))

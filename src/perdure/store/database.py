@@ -6,7 +6,9 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+from msgspec import Struct
 
 from perdure.core.errors import StoreError
 from perdure.store.dialect import Connection, Dialect, Unavailable
@@ -68,7 +70,7 @@ class Link:
                 connection.close()
 
 
-class _Job(NamedTuple):
+class _Job(Struct):
     work: GroupWork[Any, Any]
     argument: Any
     announce: bool

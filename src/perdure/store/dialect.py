@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ class Unavailable(Exception):
     """The database is locked, full or away. A write that met this may still have been committed."""
 
 
-class StoredEvent(NamedTuple):
+class StoredEvent(Struct, frozen=True):
     task: str
     seq: int
     at: float

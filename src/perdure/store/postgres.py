@@ -174,7 +174,7 @@ class PostgresConnection:
             }
             for each in sorted(appends, key=lambda each: each.task)  # one lock order everywhere
         ]
-        events = [event._asdict() for each in appends for event in each.events]
+        events = [event for each in appends for event in each.events]
         return {task for (task,) in self.run(_APPEND, *(msgspec.json.encode(it).decode() for it in (moves, events)))}
 
     def tables(self) -> set[str]:

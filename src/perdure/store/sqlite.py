@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import apsw
+from msgspec.structs import astuple
 
 from perdure.core.errors import StoreError
 from perdure.store.dialect import Append, Connection, Unavailable
@@ -132,7 +133,7 @@ class SQLiteConnection:
                     execute(_REINDEX, (*columns, each.at, each.release, each.task))
                 if each.clear_live:
                     execute("DELETE FROM perdure_live WHERE task = ?", (each.task,))
-            self.raw.executemany("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", events)
+            self.raw.executemany("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", map(astuple, events))
         return applied
 
     def tables(self) -> set[str]:

@@ -1,6 +1,7 @@
 """The statements on tasks and their logs."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -61,7 +62,9 @@ def _create(connection: Connection, task: NewTask) -> str | None:
         f"VALUES ({', '.join('?' * 20)}) ON CONFLICT DO NOTHING RETURNING id",
         *(*values, index.asking, task.events[-1].at),
     ):
-        connection.many("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", task.events)
+        connection.many(
+            "INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", map(msgspec.structs.astuple, task.events)
+        )
         return row.id
     found = connection.run("SELECT id FROM perdure_tasks WHERE submit_key = ?", key)
     return found[0][0] if found else None
@@ -89,7 +92,7 @@ def events(connection: Connection, task: str, after: int = 0, last: int = _WHOLE
     rows = connection.run(
         "SELECT * FROM perdure_events WHERE task = ? AND seq > ? AND seq <= ? ORDER BY seq", task, after, last
     )
-    return list(map(StoredEvent._make, rows))
+    return list(starmap(StoredEvent, rows))
 
 
 def get_with_events(
