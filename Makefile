@@ -11,11 +11,13 @@ demo: .venv/.installed
 test: .venv/.installed-dev node_modules
 	$(BIN)/pytest -n auto --maxprocesses 4 -rs -q
 
-lint: .venv/.installed-dev
+lint: .venv/.installed-dev node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/tsc
+	node_modules/.bin/prettier --print-width 120 --check src/perdure/server/console "tests/**/*.js"
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Perdure needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -7,8 +7,9 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.client import TOKEN, Client
 from support.model_server import KEY
-from support.programs import until
+from support.programs import free_port, until
 
 PERDURE = str(Path(sys.executable).with_name("perdure"))
 
@@ -52,6 +53,15 @@ class Shell:
         until(lambda: "has started" in process.output() or process.poll() is not None)
         return process
 
+    def serve(self, *words, port=None):
+        """The process, with a `client` that has the admin's token."""
+        self.env["PERDURE_TOKEN"], port = TOKEN, port or free_port()
+        process = self.start("serve", "--port", str(port), *words)
+        until(lambda: "The console" in process.output() or process.poll() is not None)
+        process.port, process.url = port, f"http://127.0.0.1:{port}"
+        process.client = Client(process.url, TOKEN)
+        return process
+
     def settings(self, **settings):
         self.env["AGENT_SETTINGS"] = json.dumps(settings)
 
@@ -83,3 +93,5 @@ class Shell:
         for process in self.started:
             process.kill()
             process.wait()
+        for process in self.started:
+            assert "Traceback" not in process.output(), process.output()

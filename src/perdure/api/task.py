@@ -12,7 +12,7 @@ from perdure.core.errors import ConfigError, NotFound, Quarantined, TaskCancelle
 from perdure.core.events import Decision, Record
 from perdure.core.status import ENDED, Status
 from perdure.core.views import Json, Row, event_json, row_json, task_json
-from perdure.runtime import archive, controls
+from perdure.runtime import archive, cleanup, controls
 from perdure.runtime.feed import PAGE, feed
 from perdure.runtime.log import TaskLog, records
 from perdure.store import tasks
@@ -115,6 +115,10 @@ class Task:
     async def resolve(self, *, happened: bool, note: str | None = None, request: str | None = None) -> Json:
         """Say whether a call whose outcome is unknown took effect. If it did not, it is run."""
         return await self._settle(request, "happened" if checks.flag(happened, "happened") else "not_happened", note)
+
+    async def delete(self) -> None:
+        """Delete a task that has ended, with its log."""
+        await cleanup.delete(self._store, await self._whole_id())
 
     async def export(self, file: str | os.PathLike[str]) -> Json:
         """Write a copy to a JSON file. Running both the task and its copy repeats their effects."""

@@ -3,9 +3,7 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Coroutine
 from contextlib import aclosing, nullcontext, redirect_stdout, suppress
-from typing import Any
 
 from perdure.api.task import Task, is_at_rest
 from perdure.cli import describe, prompts
@@ -18,6 +16,7 @@ from perdure.core.status import ENDED, WORKING
 from perdure.core.views import Json, row_json
 from perdure.runtime import controls
 from perdure.runtime.feed import feed
+from perdure.tools.futures import first
 
 REPLAYED = 100  # of the events from before
 
@@ -48,7 +47,7 @@ class Attachment:
         with nullcontext() if self._is_live else redirect_stdout(sys.stderr):
             try:
                 async with self._runtime._working(only=task["id"]):
-                    await _first(self._follow(), self._leave_on_signal())
+                    await first(self._follow(), self._leave_on_signal())
             finally:
                 self._progress.hush()
         return await self._conclude(await self._task.show())
@@ -65,14 +64,14 @@ class Attachment:
 
     async def _follow(self) -> None:
         while True:
-            await _first(self._show_feed(), self._task._until(is_at_rest))
+            await first(self._show_feed(), self._task._until(is_at_rest))
             task = row_json(await self._task._row())
             await self._show_feed(until=task["seq"])
             self._progress.hush()
             if is_at_rest(task) and (task["status"] in ENDED or not self._is_interactive):
                 return
             try:
-                await _first(self._prompt(task), self._changed(task))
+                await first(self._prompt(task), self._changed(task))
             except EOFError:
                 return
 
@@ -149,15 +148,3 @@ class Attachment:
         if step := await describe.next_step(self._options, self._runtime, task):
             tell(step)
         return 0 if state == "COMPLETED" else FAILED if state in ENDED else WAITS
-
-
-async def _first(*works: Coroutine[Any, Any, object]) -> None:
-    """Run these until one has ended, and stop the others."""
-    running = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for each in running:
-            each.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-    done.pop().result()

@@ -9,20 +9,31 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing, chdir, contextmanager
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from perdure.api.runtime import Runtime
 from perdure.api.task import Task
 from perdure.cli.output import say
 from perdure.cli.program import FAILED, Options, command
 from perdure.cli.progress import Progress
+from perdure.cli.running import stop_on_signal
+from perdure.cli.serving import Port, announced
 from perdure.runtime.feed import feed
 
 _APP = "perdure.cli.demo_app"
 
 
 @command(shows="model")
-async def demo(options: Options) -> int:
+async def demo(
+    options: Options,
+    serve: Annotated[bool, Option("--serve", help="Open the console on a scratch store of sample tasks.")] = False,
+    port: Port = 0,
+) -> int:
     """Watch a task survive kill -9. It needs no key and no network."""
+    if serve:
+        return await _serve(port)
     os.environ["PERDURE_MODEL"] = options.model or ""
     from perdure.cli.demo_app import LEDGER, SLOW_BANK, agent
 
@@ -43,6 +54,21 @@ async def demo(options: Options) -> int:
         say((f"The task is {shown['status']}, after {len(lines)} payments. {shown['error'] or ''}", "red"))
         return FAILED
     say((f"{len(times)} invoice{'s' * (len(times) > 1)}, each paid once.", "bold green"))
+    return 0
+
+
+async def _serve(port: int) -> int:
+    from perdure.cli.demo_scenes import AGENTS, stage
+    from perdure.server.app import listening
+
+    say("The models are scripted and the tools only pretend. Ctrl-C ends the demo, and deletes its store.")
+    with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, listening("127.0.0.1", port) as listener:
+        stopping = stop_on_signal(runtime := Runtime(AGENTS, db=Path(folder, "tasks.db")))
+        async with runtime:
+            await stage(runtime)
+            async with announced(runtime, listener):
+                await stopping.wait()
+            runtime._workers[0].hurry(0)
     return 0
 
 

@@ -11,6 +11,7 @@ from perdure.cli import apps
 from perdure.cli.attachment import Attachment
 from perdure.cli.controls import report
 from perdure.cli.program import Id, Options, command, text_from
+from perdure.tools.futures import first
 
 Prompt = Annotated[str, Argument(metavar="PROMPT", help='The task, or "-" to read standard input.', show_default=False)]
 AgentName = Annotated[str | None, Option("--agent", help="Which agent, where the app has several.")]
@@ -85,11 +86,7 @@ async def worker(
     runtime = options.runtime(agents, worker=True, metrics=metrics, **limits)
     stopping = stop_on_signal(runtime)
     async with runtime:
-        ends = [asyncio.create_task(end()) for end in (stopping.wait, runtime.idle)[: 1 + until_idle]]
-        done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        for each in pending:
-            each.cancel()
-        done.pop().result()
+        await first(stopping.wait(), *([runtime.idle()] if until_idle else []))
 
 
 def stop_on_signal(runtime: Runtime) -> asyncio.Event:

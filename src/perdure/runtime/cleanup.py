@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, time, timedelta
 from pathlib import Path
 
-from perdure.core.errors import ConfigError, NotFound, PerdureError, Quarantined
+from perdure.core.errors import ConfigError, NotFound, PerdureError, Quarantined, Refused
 from perdure.runtime import archive
-from perdure.store import removal
+from perdure.store import removal, tasks
+from perdure.store.dialect import Connection
 from perdure.store.removal import Kin
 from perdure.store.store import Store
 
@@ -31,6 +32,23 @@ async def clean_up(store: Store, retention_s: float, folder: Path | None, *, dry
             batch = [task for task in batch if await _archived(store, task.id, folder)]
         deleted += await store.write(removal.delete, batch)
     return deleted
+
+
+async def delete(store: Store, task: str) -> None:
+    await store.write(_delete_with_children, task)
+
+
+def _delete_with_children(connection: Connection, task: str) -> None:
+    with connection.transaction(exclusive="delete"):
+        rows = tasks.get_many(connection, [task, *tasks.descendants(connection, task)])
+        for row in rows:
+            if (row.finished_at is None or row.worker) and not row.quarantine:
+                raise Refused(f"Task {row.id} is {row.status}, so nothing was deleted. Cancel it first.")
+            if row.id == task and row.relation == "child" and tasks.get(connection, row.parent or ""):
+                raise Refused(f"Task {task} is part of task {row.parent}. Delete that one, and both go.")
+        rows.sort(key=lambda row: row.created_at, reverse=True)
+        if len(removal.delete(connection, [Kin(row.id, row.seq, None, None) for row in rows])) < len(rows):
+            raise Refused(f"A follow-up or a fork builds on task {task}, so nothing was deleted. Delete that first.")
 
 
 def unneeded(old: Sequence[Kin], pinned: Collection[str]) -> list[Kin]:

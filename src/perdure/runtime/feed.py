@@ -1,6 +1,8 @@
 """A task as it happens: its events in order and without gaps, and between them the text that is being streamed."""
 
+import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import NamedTuple
 
 from perdure.core.errors import NotFound
@@ -12,6 +14,7 @@ from perdure.store.store import Store
 from perdure.store.watch import GONE
 
 PAGE = 500
+CHUNK_S = 0.03  # a fast model's tokens go out together
 
 
 class Chunk(NamedTuple):
@@ -23,6 +26,15 @@ class Chunk(NamedTuple):
 async def feed(
     store: Store, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
 ) -> AsyncGenerator[Record | Chunk, None]:
+    async with aclosing(pages(store, task, after, live=live, seen=seen)) as items:
+        async for item in items:
+            for each in [item] if isinstance(item, Chunk) else item:
+                yield each
+
+
+async def pages(
+    store: Store, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+) -> AsyncGenerator[list[Record] | Chunk, None]:
     """Ends when the task has. `seen` is the stream and offset that the reader already has.
 
     Nothing is queued for a reader: it takes what it lacks from the store when it is ready, so it slows nobody.
@@ -45,12 +57,12 @@ async def feed(
                 page = [] if mark is GONE else await records(store, task, after, min(mark.seq, after + PAGE))
                 if not page:
                     raise NotFound(f"Task {task} has been deleted.")
-                for record in page:
-                    yield record
+                yield page
                 after = page[-1].seq
             elif text := unseen():
                 offset = seen[1] if seen[0] == text.stream else 0
                 seen = (text.stream, text.length)
                 yield Chunk(text.stream, offset, text.since(offset))
+                await asyncio.sleep(CHUNK_S)
             elif mark.status in ENDED:
                 return

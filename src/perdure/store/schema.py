@@ -63,6 +63,13 @@ MIGRATIONS: list[str] = [
         started_at DOUBLE PRECISION NOT NULL,
         beat_at DOUBLE PRECISION NOT NULL,
         session_lock BOOLEAN NOT NULL
+    );
+    CREATE TABLE perdure_tokens (
+        id TEXT PRIMARY KEY,
+        owner TEXT NOT NULL,
+        is_admin BOOLEAN NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        hash TEXT NOT NULL UNIQUE
     )
     """,
 ]

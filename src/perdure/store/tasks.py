@@ -165,6 +165,15 @@ def key_of(connection: Connection, task: str) -> str | None:
     return found[0][0].partition("\n")[2] if found else None
 
 
+def descendants(connection: Connection, task: str) -> list[str]:
+    """Its children, theirs and so on, the nearest first."""
+    found, level = [], [task]
+    while level:
+        rows = connection.run("SELECT id FROM perdure_tasks WHERE parent = ANY(?) AND relation = 'child'", level)
+        found += (level := [child for (child,) in rows])
+    return found
+
+
 def family(connection: Connection, task: str) -> list[str]:
     return [task]
 
@@ -175,3 +184,13 @@ def census(connection: Connection, now: float) -> tuple[dict[str, int], int, flo
         "SELECT count(*), min(ready_at) FROM perdure_tasks WHERE ready_at <= ? AND worker IS NULL", now
     )
     return dict(connection.run("SELECT status, count(*) FROM perdure_tasks GROUP BY status")), depth, oldest
+
+
+def get_many(connection: Connection, tasks: list[str]) -> list[Row]:
+    return list(starmap(Row, connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE id = ANY(?)", tasks)))
+
+
+def changed_since(connection: Connection, since: float) -> dict[str, tuple[float, str | None]]:
+    """When each such task last changed its status or its requests, and whose it is."""
+    rows = connection.run("SELECT id, changed_at, owner FROM perdure_tasks WHERE changed_at >= ?", since)
+    return {task: (at, owner) for task, at, owner in rows}

@@ -6,7 +6,7 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -93,6 +93,18 @@ def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Fu
             work.set_exception(ToolError(f"The tool was not run: {error}.", transient=True))
     inbox.put(job)
     return work
+
+
+async def first(*works: Coroutine[Any, Any, object]) -> None:
+    """Run these until one has ended, and stop the others."""
+    running = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for each in running:
+            each.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    done.pop().result()
 
 
 async def outlast(*futures: asyncio.Future[Any]) -> None:

@@ -1,0 +1,143 @@
+"""The application, and running it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import FileResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import TypeAdapter
+
+from perdure.api.runtime import Runtime
+from perdure.core.errors import ConfigError
+from perdure.runtime.metrics import Metrics
+from perdure.server import problems, rooms, routes, shapes, sse
+from perdure.server.access import Access
+from perdure.server.changes import Changes
+from perdure.server.gate import Gate, cookie_name, secret_of
+from perdure.server.routes import TheAccess, TheCaller, reply
+from perdure.store import workers
+
+CONSOLE = Path(__file__).with_name("console")
+PAGES = ("/", "/tasks", "/tasks/{id}", "/new", "/workers")
+COOKIE_S = 30 * 86400
+HEALTH_S = 3
+
+_PROBLEM = {
+    "description": "A refusal",
+    "content": {"application/problem+json": {"schema": TypeAdapter(shapes.Problem).json_schema()}},
+}
+_open, _guarded = APIRouter(), APIRouter()
+
+
+@_open.get("/healthz")
+async def health(access: TheAccess) -> dict[str, str]:
+    try:
+        await asyncio.wait_for(access.runtime._store.read(workers.every), HEALTH_S)
+    except TimeoutError:
+        raise HTTPException(503, "The store does not answer.") from None
+    return {"status": "ok"}
+
+
+@_guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    text = await asyncio.to_thread(generate_latest, request.app.state.metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+@_guarded.post("/v1/session", include_in_schema=False)
+async def sign_in(request: Request, caller: TheCaller) -> Response:
+    response = reply({"user": caller.name})
+    is_https = request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(
+        cookie_name(request), secret_of(request), COOKIE_S, httponly=True, samesite="strict", secure=is_https
+    )
+    return response
+
+
+@_guarded.delete("/v1/session", include_in_schema=False, status_code=204)
+async def sign_out(request: Request, response: Response) -> None:
+    response.delete_cookie(cookie_name(request))
+
+
+async def _page() -> Response:
+    return FileResponse(CONSOLE / "index.html")
+
+
+def application(access: Access) -> FastAPI:
+    app = FastAPI(title="Perdure", version=version("perdure"), docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.access, store = access, access.runtime._store
+    app.state.changes, app.state.metrics = Changes(store), Metrics(store)
+    # The gate has checked the token. This only says so in the schema.
+    documented: dict[str, Any] = {
+        "dependencies": [Depends(HTTPBearer(auto_error=False))],
+        "responses": {"4XX": _PROBLEM, 503: _PROBLEM},
+    }
+    for router in (routes.router, sse.router):
+        app.include_router(router, prefix="/v1", **documented)
+    app.include_router(_guarded, **documented)
+    app.include_router(rooms.router, prefix="/v1")
+    app.include_router(_open)
+    for path in PAGES:
+        app.get(path, include_in_schema=False)(_page)
+    app.mount("/console", StaticFiles(directory=CONSOLE))
+    for kind in problems.HANDLED:
+        app.add_exception_handler(kind, problems.respond)
+    app.add_middleware(Gate, access=access)
+    return app
+
+
+def listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+        # Connections inherit this. asyncio sets it only on its own sockets, and without it each answer waits 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {cause}. Choose another with --host or --port."
+        ) from error
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the command's, which also has a worker to drain
+
+
+@asynccontextmanager
+async def serving(runtime: Runtime, listener: socket.socket, admin_token: str) -> AsyncIterator[None]:
+    app = application(access := Access(runtime, admin_token))
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        log_level=logging.ERROR,
+        access_log=False,
+        ws_max_size=rooms.MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,  # it costs 300 KB a socket
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    with app.state.metrics.counting():
+        running = asyncio.create_task(server.serve([listener]))
+        chores = [asyncio.create_task(it) for it in (access.mind_revocations(), app.state.changes.poll_forever())]
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            access.end_streams()
+            for chore in chores:
+                chore.cancel()
+            await running

@@ -1,0 +1,64 @@
+"""Changes of status in the whole store, found by one poll and shared among the sockets that show a list."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from perdure.core.errors import StoreError
+from perdure.core.views import Json, row_json
+from perdure.store import tasks
+from perdure.store.store import Store
+
+POLL_S = 0.2
+OVERLAP_S = 5  # a change carries the time at which it was decided, a little before its commit
+MAX_CHANGES = 200  # past this, fetching the list again is cheaper
+
+
+class _Backlog:
+    def __init__(self, owner: str | None) -> None:
+        self.owner = owner
+        self.tasks: dict[str, Json] = {}
+        self.is_overrun = False
+        self.has_news = asyncio.Event()
+
+
+class Changes:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._backlogs: set[_Backlog] = set()
+
+    async def of(self, owner: str | None) -> AsyncGenerator[Json, None]:
+        """Begins with a `refresh`, so that nothing falls between a list that was fetched and its changes."""
+        self._backlogs.add(backlog := _Backlog(owner))
+        try:
+            yield {"type": "refresh"}
+            while await backlog.has_news.wait():
+                backlog.has_news.clear()
+                changed, backlog.tasks = backlog.tasks, {}
+                is_overrun, backlog.is_overrun = backlog.is_overrun, False
+                for message in [{"type": "refresh"}] if is_overrun else changed.values():
+                    yield message
+        finally:
+            self._backlogs.remove(backlog)
+
+    async def poll_forever(self) -> None:
+        seen: dict[str, tuple[float, str | None]] = {}
+        since = self._store.now()
+        while True:
+            await asyncio.sleep(POLL_S)
+            since, before = self._store.now(), since
+            if self._backlogs:
+                with suppress(StoreError):
+                    recent = await self._store.read(tasks.changed_since, before - OVERLAP_S)
+                    await self._tell({task: mark[1] for task, mark in recent.items() if seen.get(task) != mark})
+                    seen = recent
+
+    async def _tell(self, owners: dict[str, str | None]) -> None:
+        rows = await self._store.read(tasks.get_many, list(owners)) if 0 < len(owners) <= MAX_CHANGES else []
+        messages = {row.id: {"type": "status", "task": row_json(row)} for row in rows}
+        for backlog in self._backlogs:
+            if mine := [task for task, owner in owners.items() if backlog.owner in (None, owner)]:
+                backlog.is_overrun |= not rows or len(backlog.tasks) > MAX_CHANGES
+                if not backlog.is_overrun:
+                    backlog.tasks |= {task: messages[task] for task in mine if task in messages}
+                backlog.has_news.set()

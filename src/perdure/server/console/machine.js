@@ -1,0 +1,281 @@
+// One task's run state. It has no DOM and no network of its own, so any front end can use it.
+
+/**
+ * @typedef {"running" | "streaming" | "waiting_socket" | "waiting_for_user" | "paused" | "terminal" | "unknown"} RunState
+ * @typedef {typeof CHECK_REASONS[number]} CheckReason
+ * @typedef {{seq: number, at: string, type: string, status: string, [field: string]: any}} LogEvent
+ * @typedef {{id: string, seq: number, status: string, requests: any[], [field: string]: any}} Task
+ * @typedef {{status: string, seq: number, asking: boolean, stream: {id: number, cursor: number} | null}} Check
+ * @typedef {{kind: "start" | "chunk", stream: number, offset: number, text: string}
+ *   | {kind: "done" | "error" | "cancelled", seq: number}} StreamEvent
+ * @typedef {{id: number, text: string, length: number, state: "streaming" | "completed" | "error" | "cancelled"}} Draft
+ *
+ * @typedef {object} Ports
+ * @property {() => Promise<Check | null>} check null if the task is gone
+ * @property {(cursors: {after?: number, stream?: number, offset?: number}) => void} join connects first, if need be
+ * @property {() => void} leave
+ * @property {() => Promise<Task>} cancel
+ * @property {(task: Task) => void} publish gives a task to the list and to this machine's `snapshot`
+ * @property {() => void} refreshLists
+ * @property {() => void} changed
+ * @property {(callback: () => void, ms: number) => () => void} later gives the way to call it off
+ */
+
+export const CHECK_REASONS = /** @type {const} */ ([
+  "page-visible",
+  "websocket-reconnect",
+  "network-online",
+  "task-selected",
+  "manual-refresh",
+  "queued-message-blocked",
+  "runtime-instability-probe",
+]);
+export const PROBE_MS = 3000;
+
+const ACTIVE = ["PENDING", "PLANNING", "RUNNING", "RETRYING", "RECOVERING", "CANCELLING"];
+/** @type {Record<string, Draft["state"] | undefined>} */
+const ENDINGS = { COMPLETED: "completed", FAILED: "error", CANCELLED: "cancelled", DELETED: "cancelled" };
+/** @type {Record<string, "done" | "error" | "cancelled" | undefined>} */
+const STREAM_ENDS = {
+  model_replied: "done",
+  failure_handled: "error",
+  recovered: "error",
+  reply_interrupted: "cancelled",
+};
+
+/**
+ * @param {{status: string, asking: boolean, isStreaming?: boolean, isConnected?: boolean}} facts
+ * @returns {RunState}
+ */
+export function classify({ status, asking, isStreaming = false, isConnected = true }) {
+  if (status === "WAITING_USER") return "waiting_for_user";
+  if (status === "PAUSED" || (status === "RECOVERING" && asking)) return "paused";
+  if (Object.hasOwn(ENDINGS, status)) return "terminal";
+  if (!ACTIVE.includes(status)) return "unknown";
+  return !isConnected ? "waiting_socket" : isStreaming ? "streaming" : "running";
+}
+
+export class TaskMachine {
+  status = "";
+  seq = 0;
+  /** @type {Task | null} */
+  task = null;
+  /** @type {LogEvent[]} A run of the log, without gaps. */
+  events = [];
+  /** @type {Draft | null} The reply that the log does not have yet. */
+  draft = null;
+  /** @type {"" | "pressed" | "cancel_timeout" | "failed"} */
+  stopping = "";
+
+  #ports;
+  #asking = false;
+  #isConnected = false;
+  #isJoined = false;
+  #isClosed = false;
+  #detailSeq = 0;
+  #streamsFrom = 0; // a stream with a lower id has ended
+  #quietAt = -1; // the seq at which a check found no stream
+  #hasDoubt = false;
+  /** @type {Promise<void> | null} */
+  #checking = null;
+  /** @type {(() => void) | null} */
+  #disarm = null;
+
+  /** @param {Ports} ports */
+  constructor(ports) {
+    this.#ports = ports;
+  }
+
+  get derived() {
+    const isStreaming = this.draft?.state === "streaming";
+    const runState = classify({
+      status: this.status,
+      asking: this.#asking,
+      isStreaming,
+      isConnected: this.#isConnected,
+    });
+    const isActive = ["running", "streaming", "waiting_socket"].includes(runState);
+    const isOpen = runState !== "terminal" && runState !== "unknown" && this.status !== "CANCELLING";
+    return {
+      runState,
+      isTerminal: runState === "terminal",
+      canCancelTask: isOpen && this.stopping !== "pressed",
+      canQueueMessage: isOpen,
+      blocksQueuedDispatch: isActive,
+      shouldJoinRoom: isActive,
+    };
+  }
+
+  get cursor() {
+    return this.events.at(-1)?.seq ?? 0;
+  }
+
+  /** @param {Task} task in full, or as lists give it */
+  snapshot(task) {
+    if (task.steps && task.seq >= this.#detailSeq) {
+      this.#detailSeq = task.seq;
+      this.task = { ...task, ...this.task, steps: task.steps, queued: task.queued, warnings: task.warnings };
+    }
+    if (task.seq >= (this.task?.seq ?? 0)) this.task = { ...this.task, ...task };
+    this.statusEvent({ status: task.status, seq: task.seq, asking: task.requests.length > 0 });
+  }
+
+  /** @param {{status: string, seq: number, asking: boolean}} event */
+  statusEvent(event) {
+    this.#learn(event);
+    if (!this.#isJoined && this.#isBehind) this.requestRuntimeCheck("runtime-instability-probe");
+    this.#settle();
+  }
+
+  /** @param {LogEvent[]} events */
+  logEvents(events) {
+    for (const event of events) {
+      if (event.seq <= this.cursor) continue;
+      if (this.cursor && event.seq > this.cursor + 1) return this.#gap();
+      this.events.push(event);
+      const kind = STREAM_ENDS[event.type];
+      if (kind) this.#onStream({ kind, seq: event.seq });
+      if (event.seq > this.seq) this.#learn({ ...event, asking: event.type === "request_opened" });
+    }
+    this.#settle();
+  }
+
+  /** @param {StreamEvent} event */
+  streamEvent(event) {
+    if (this.#onStream(event)) this.#settle();
+    else this.#gap();
+  }
+
+  /** @param {boolean} isUp */
+  connection(isUp) {
+    this.#isConnected = isUp;
+    if (!isUp) this.#isJoined = false;
+    this.#settle();
+  }
+
+  /**
+   * The one way in for every doubt. It pulls status and cursors; content then comes by the socket.
+   * @param {CheckReason} reason
+   */
+  requestRuntimeCheck(reason) {
+    if (CHECK_REASONS.indexOf(reason) < 3) this.#ports.refreshLists();
+    this.#hasDoubt = true; // an answer that is on its way may be older than this doubt
+    return (this.#checking ??= this.#check().finally(() => {
+      this.#checking = null;
+      this.#settle();
+    }));
+  }
+
+  async stop() {
+    if (!this.derived.canCancelTask) return;
+    this.stopping = "pressed";
+    this.#settle();
+    try {
+      const task = await this.#ports.cancel();
+      this.#ports.publish(task);
+      this.stopping = task.status === "CANCELLING" ? "cancel_timeout" : "";
+    } catch {
+      await this.requestRuntimeCheck("runtime-instability-probe"); // it may have arrived all the same
+      this.stopping = this.status === "CANCELLING" ? "" : "failed";
+    }
+    this.#settle();
+  }
+
+  close() {
+    this.#isClosed = true;
+    this.#disarm?.();
+    this.#ports.leave();
+  }
+
+  get #isBehind() {
+    return (
+      this.status !== "DELETED" && !this.task?.quarantined && Math.min(this.cursor, this.task?.seq ?? 0) < this.seq
+    );
+  }
+
+  get #isSteady() {
+    const { runState, shouldJoinRoom } = this.derived;
+    if (this.#hasDoubt || this.#isBehind || (shouldJoinRoom && !this.#isJoined)) return false;
+    if (runState === "streaming") return !this.stopping && this.status !== "CANCELLING";
+    return runState !== "running" || this.#quietAt === this.seq;
+  }
+
+  async #check() {
+    while (this.#hasDoubt && !this.#isClosed) {
+      this.#hasDoubt = false;
+      let found;
+      try {
+        found = await this.#ports.check();
+      } catch {
+        this.#hasDoubt = true; // so the probe asks again
+        return;
+      }
+      this.#learn(found ?? { status: "DELETED", seq: Infinity, asking: false });
+      if (found && !found.stream) this.#quietAt = found.seq;
+      const stream = found?.stream,
+        draft = this.draft;
+      const lacksText =
+        stream && stream.id >= this.#streamsFrom && (stream.id !== draft?.id || stream.cursor > draft.length);
+      if (!this.#isClosed && (this.#isBehind || (this.derived.shouldJoinRoom && (lacksText || !this.#isJoined)))) {
+        this.#isJoined = true;
+        this.#ports.join({ after: this.cursor || undefined, stream: draft?.id, offset: draft?.length });
+      }
+    }
+  }
+
+  /** @param {{status: string, seq: number, asking: boolean}} news */
+  #learn({ status, seq, asking }) {
+    if (seq < this.seq) return;
+    [this.status, this.seq, this.#asking] = [status, seq, asking];
+    const ending = ENDINGS[status];
+    if (!ending) return;
+    this.#streamsFrom = Math.max(this.#streamsFrom, seq);
+    if (this.draft?.state === "streaming") this.draft.state = ending;
+  }
+
+  /**
+   * Says false where something before it is missing. The end of a stream says nothing of the task.
+   * @param {StreamEvent} event
+   */
+  #onStream(event) {
+    if ("seq" in event) {
+      this.#streamsFrom = Math.max(this.#streamsFrom, event.seq);
+      if (this.draft && this.draft.id < event.seq) this.draft = null;
+      return true;
+    }
+    if (event.stream < this.#streamsFrom) return true;
+    if (event.stream > this.cursor) return false;
+    const draft = this.draft?.id === event.stream ? this.draft : null;
+    if (event.offset > (draft?.length ?? 0)) return false;
+    this.draft = draft ?? { id: event.stream, text: "", length: 0, state: "streaming" };
+    this.#streamsFrom = event.stream;
+    const fresh = [...event.text].slice(this.draft.length - event.offset); // code points, as the server counts
+    this.draft.text += fresh.join("");
+    this.draft.length += fresh.length;
+    return true;
+  }
+
+  #gap() {
+    this.requestRuntimeCheck("runtime-instability-probe");
+    this.#settle();
+  }
+
+  #settle() {
+    if (this.#isClosed) return;
+    if (this.derived.isTerminal) this.stopping = "";
+    if (this.#isJoined && !this.derived.shouldJoinRoom && !this.#isBehind) {
+      this.#isJoined = false;
+      this.#ports.leave();
+    }
+    if (this.#isSteady) {
+      this.#disarm?.();
+      this.#disarm = null;
+    } else {
+      this.#disarm ??= this.#ports.later(() => {
+        this.#disarm = null;
+        this.requestRuntimeCheck("runtime-instability-probe");
+      }, PROBE_MS);
+    }
+    this.#ports.changed();
+  }
+}

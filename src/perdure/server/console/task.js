@@ -1,0 +1,296 @@
+// One task's page. All that it shows of the run comes from the task's machine.
+
+import { form } from "./forms.js";
+import { TaskMachine } from "./machine.js";
+import { ago, badge, blank, button, clock, duration, fill, h, heading, loading, refill, spent, sync } from "./parts.js";
+import { requestCard } from "./requests.js";
+import { call, listen, publish, socket, tell } from "./server.js";
+import { message, Timeline } from "./timeline.js";
+
+/**
+ * @typedef {import("./machine.js").LogEvent} LogEvent
+ * @typedef {import("./machine.js").Task} Task
+ */
+
+/** @type {Record<string, string>} */
+const NOTICES = {
+  cancel_timeout: "It has not stopped yet: a call is still running. It is cancelled as soon as that ends.",
+  failed: "The stop did not reach the server, so the task goes on. Press Stop again.",
+};
+
+/** @param {Task} task */
+const open = (task) => tell({ type: "go", path: `/tasks/${task.id}` });
+
+/** @param {string} id @param {AbortSignal} until @param {() => void} changed */
+function machineFor(id, until, changed) {
+  const machine = new TaskMachine({
+    check: () =>
+      call("GET", `/tasks/${id}/runtime`).catch((error) => (error.status === 404 ? null : Promise.reject(error))),
+    join: (cursors) => socket.send({ type: "join", task: id, ...cursors }),
+    leave: () => socket.send({ type: "leave", task: id }),
+    cancel: () => call("POST", `/tasks/${id}/cancel`),
+    refreshLists: () => tell({ type: "refresh" }),
+    publish,
+    changed,
+    later(callback, ms) {
+      const timer = setTimeout(callback, ms);
+      return () => clearTimeout(timer);
+    },
+  });
+  listen((news) => {
+    if (news.type === "connection") machine.connection(news.isUp);
+    if (news.type === "refresh" && news.isFromServer) machine.requestRuntimeCheck("runtime-instability-probe");
+    if (!(news.task?.id ?? news.task)?.startsWith(id)) return;
+    if (news.task.id && news.task.id !== id) return tell({ type: "go", path: `/tasks/${news.task.id}`, replace: true });
+    if (news.type === "snapshot" || news.type === "status") machine.snapshot(news.task);
+    if (news.type === "events") machine.logEvents(news.events);
+    if (news.type === "chunk")
+      machine.streamEvent({ .../** @type {any} */ (news), kind: news.offset ? "chunk" : "start" });
+    if (news.type === "problem" && news.status === 404) machine.requestRuntimeCheck("runtime-instability-probe");
+  }, until);
+  until.addEventListener("abort", () => machine.close());
+  machine.connection(socket.isUp);
+  return machine;
+}
+
+/** The task's own events, after those that were asked for from before, and from the tasks that it goes on from. */
+class Conversation {
+  element = h("div");
+  /** @type {{task: string, events: LogEvent[]}[]} The oldest first. */
+  #runs;
+  /** @type {Timeline | null} */
+  #latest = null;
+  #drawn = 0;
+  #machine;
+
+  /** @param {string} id @param {TaskMachine} machine @param {AbortSignal} until */
+  constructor(id, machine, until) {
+    this.#machine = machine;
+    this.#runs = [{ task: id, events: [] }];
+    listen((news) => news.type === "history" && this.#prepend(news.task, news.events), until);
+  }
+
+  update() {
+    const { events } = this.#machine;
+    if (!this.#latest && events.length) this.#draw();
+    while (this.#drawn < events.length) this.#latest?.add(events[this.#drawn++]);
+  }
+
+  get #earlier() {
+    const [{ task, events }] = this.#runs,
+      first = events[0] ?? this.#machine.events[0];
+    if (first.seq > 1) return { task, before: first.seq };
+    return first.parent_seq ? { task: first.parent, before: first.parent_seq + 1 } : null;
+  }
+
+  /** @param {string} task @param {LogEvent[]} events */
+  #prepend(task, events) {
+    const wanted = this.#latest && this.#earlier;
+    if (task !== wanted?.task || events.at(-1)?.seq !== wanted.before - 1) return;
+    if (task === this.#runs[0].task) this.#runs[0].events.unshift(...events);
+    else this.#runs.unshift({ task, events });
+    const fromEnd = document.documentElement.scrollHeight - scrollY;
+    this.#draw();
+    this.update();
+    scrollTo(0, document.documentElement.scrollHeight - fromEnd);
+  }
+
+  #draw() {
+    const parts = this.#runs.flatMap(({ task, events }, place) => {
+      const timeline = (this.#latest = new Timeline((seq) => askToFork(task, seq)));
+      events.forEach((event) => timeline.add(event));
+      const link = h("a", { href: `/tasks/${task}` }, task);
+      return [
+        timeline.element,
+        place < this.#runs.length - 1 && h("div", "mark", "It goes on from here, where task ", link, " was"),
+      ];
+    });
+    this.#drawn = 0;
+    const earlier = this.#earlier,
+      load = () => earlier && socket.send({ type: "history", ...earlier });
+    fill(this.element, earlier && h("div", "foot", button("Show earlier", load)), ...parts);
+    if (this.#runs.reduce((count, run) => count + run.events.length, this.#machine.events.length) < 200) load();
+  }
+}
+
+/** @param {string} task @param {number} seq */
+function askToFork(task, seq) {
+  const prompt = h("textarea", {
+    rows: 4,
+    placeholder: "What to do differently (optional)",
+    "aria-label": "New prompt",
+  });
+  const fork = async () => {
+    open(await call("POST", `/tasks/${task}/fork`, { at_seq: seq, prompt: prompt.value.trim() || null }));
+    dialog.close();
+  };
+  const about = h("p", "muted", "A new task goes on from this turn. What has been done since is not undone.");
+  /** @type {HTMLDialogElement} */
+  const dialog = h(
+    "dialog",
+    { onclose: () => dialog.remove() },
+    form(
+      "Fork",
+      fork,
+      h("h2", {}, "Fork from here"),
+      about,
+      prompt,
+      button("Close", () => dialog.close(), "quiet"),
+    ),
+  );
+  document.body.appendChild(dialog).showModal();
+}
+
+/** @param {string} id @param {TaskMachine} machine */
+function composerFor(id, machine) {
+  const text = h("textarea", { rows: 2, required: true, "aria-label": "Message" });
+  const steer = h("input", { type: "checkbox" });
+  const element = form(
+    "Send",
+    async () => {
+      const sent = text.value,
+        task = await call("POST", `/tasks/${id}/messages`, { text: sent, steer: steer.checked });
+      if (text.value === sent) text.value = "";
+      if (task.id !== id) return open(task);
+      publish(task);
+      if (machine.derived.blocksQueuedDispatch) machine.requestRuntimeCheck("queued-message-blocked");
+    },
+    text,
+    h("label", { class: "steer", title: "Deliver it at the next turn, not when the answer ends" }, steer, "Steer"),
+  );
+  element.classList.add("composer");
+  return { element, text, steer };
+}
+
+/** @param {Task} task @param {TaskMachine} machine */
+function controls(task, { derived, status, stopping }) {
+  /** @param {string} label */
+  const control = (label) =>
+    button(label, async () => publish(await call("POST", `/tasks/${task.id}/${label.toLowerCase()}`)));
+  const remove = async () => {
+    if (!confirm("Delete this task and its log for good?")) return;
+    await call("DELETE", `/tasks/${task.id}`);
+    tell({ type: "go", path: "/tasks" });
+  };
+  return [
+    derived.runState === "paused" ? control("Resume") : derived.canCancelTask && control("Pause"),
+    status === "FAILED" && control("Retry"),
+    stopping === "pressed" && h("button", { disabled: true }, "Stopping…"),
+    derived.isTerminal && button("Delete", remove, "quiet"),
+  ];
+}
+
+/** @param {Task} task */
+function details(task) {
+  /** @type {{title: string, status: string}[]} */
+  const steps = task.steps ?? [];
+  const done = steps.filter((step) => step.status === "DONE").length;
+  const facts = {
+    Agent: task.agent,
+    Model: task.config?.model ?? task.config?.engine,
+    Mode: task.config?.mode,
+    User: task.user,
+    Created: ago(task.created_at),
+    Took: task.finished_at && duration(Date.parse(task.finished_at) - Date.parse(task.created_at)),
+    Wakes: task.wake_at && clock(task.wake_at),
+    Usage: spent(task.usage),
+    Recovered: task.recoveries && `${task.recoveries}×`,
+    Retried: task.retries && `${task.retries}×`,
+    Parent: task.parent && h("a", { href: `/tasks/${task.parent}` }, task.parent),
+    Related: task.config?.delegates?.length && h("a", { href: `/tasks?parent=${task.id}` }, "Its children"),
+    Id: h("code", {}, task.id),
+  };
+  return [
+    steps.length > 0 &&
+      h(
+        "div",
+        "card",
+        h("h2", {}, `Steps: ${done} of ${steps.length} done`),
+        h("progress", { max: steps.length, value: String(done), "aria-label": "Steps done" }),
+        h(
+          "ol",
+          "steps",
+          ...steps.map((step) => h("li", {}, h("span", {}, step.title), badge(step.status, step.status.toLowerCase()))),
+        ),
+      ),
+    h(
+      "dl",
+      "card facts",
+      ...Object.entries(facts).flatMap(([name, value]) => (value ? [h("dt", {}, name), h("dd", {}, value)] : [])),
+    ),
+  ];
+}
+
+/** @param {string} id @param {AbortSignal} until @returns {import("./parts.js").View} */
+export function taskView(id, until) {
+  let frame = 0;
+  const machine = machineFor(id, until, () => void (frame ||= setTimeout(render, 16)));
+  const conversation = new Conversation(id, machine, until),
+    composer = composerFor(id, machine);
+  const [head, notice, draft, queue, requests] = ["head", "", "draft", "queue", "stack"].map((name) => h("div", name));
+  const aside = h("aside"),
+    element = h("section", {}, loading());
+  const body = h(
+    "div",
+    "columns",
+    h("div", "talk", conversation.element, draft, queue, requests, notice, composer.element),
+    aside,
+  );
+
+  function render() {
+    frame = 0;
+    const { task, status, derived, stopping } = machine,
+      page = document.documentElement;
+    if (status === "DELETED")
+      return fill(
+        element,
+        blank("There is no such task", "It may have been deleted. ", h("a", { href: "/tasks" }, "See the tasks")),
+      );
+    if (!task) return;
+    if (!body.isConnected) fill(element, head, body);
+    const isAtEnd = page.scrollHeight - scrollY - innerHeight < 120;
+    element.dataset.runState = derived.runState;
+    refill(head, [status, stopping, derived.canCancelTask, derived.runState === "paused"], () => [
+      heading(
+        task.title,
+        h("span", { role: "status" }, badge(status)),
+        h(
+          "div",
+          "row",
+          ...controls(task, machine),
+          derived.canCancelTask && button("Stop", () => machine.stop(), "danger"),
+          button("Refresh", () => machine.requestRuntimeCheck("manual-refresh"), "quiet"),
+        ),
+      ),
+    ]);
+    refill(aside, [task.steps, task.usage, task.finished_at, task.wake_at, task.recoveries, task.retries], () =>
+      details(task),
+    );
+    conversation.update();
+    refill(draft, [machine.draft, derived.runState], () => [
+      machine.draft
+        ? h("div", `message model text ${machine.draft.state}`, machine.draft.text)
+        : derived.runState === "running" && h("div", { class: "working", "aria-hidden": "true" }),
+    ]);
+    refill(queue, [task.queued, derived.isTerminal], () =>
+      (task.queued ?? []).map((/** @type {any} */ it) =>
+        message(
+          "user queued",
+          derived.isTerminal ? "Not delivered" : it.steer ? "Queued, to steer" : "Queued",
+          h("div", "text", it.text),
+        ),
+      ),
+    );
+    sync(requests, derived.isTerminal ? [] : task.requests, requestCard);
+    const text = task.quarantined ? task.error : NOTICES[stopping];
+    refill(notice, text ?? "", () => [text && h("p", { class: "notice", role: "alert" }, text)]);
+    const canFollowUp = ["COMPLETED", "CANCELLED"].includes(status);
+    composer.element.hidden = !derived.canQueueMessage && !canFollowUp;
+    composer.text.placeholder = canFollowUp ? "Follow up in a new task" : "Queue a message";
+    composer.steer.disabled = canFollowUp;
+    if (isAtEnd) scrollTo(0, page.scrollHeight);
+  }
+
+  machine.requestRuntimeCheck("task-selected");
+  return { element, check: (reason) => machine.requestRuntimeCheck(reason) };
+}

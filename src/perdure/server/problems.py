@@ -1,0 +1,31 @@
+"""Every error as application/problem+json."""
+
+import json
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from perdure.core.errors import ConfigError, NotFound, PerdureError, Refused
+
+HANDLED = (PerdureError, HTTPException, RequestValidationError)
+_ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+
+
+def described(error: Exception) -> dict[str, Any]:
+    if isinstance(error, HTTPException):
+        status, detail = 422 if error.status_code == 400 else error.status_code, error.detail  # a body that is no JSON
+    elif isinstance(error, RequestValidationError):
+        status, detail = 422, "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:10])
+    else:
+        kinds = {NotFound: 404, Refused: 409, ConfigError: 422}
+        status, detail = next((code for kind, code in kinds.items() if isinstance(error, kind)), 503), str(error)
+    return {"title": HTTPStatus(status).phrase, "status": status, "detail": detail[:2000]}
+
+
+async def respond(request: object, error: Exception) -> Response:
+    problem = described(error)
+    headers = {**_ADVICE.get(problem["status"], {}), **(getattr(error, "headers", None) or {})}
+    return Response(json.dumps(problem), problem["status"], headers, "application/problem+json")

@@ -1,0 +1,157 @@
+"""The WebSocket: a room for each task that a page shows, and the changes for its list."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, HTTPException, WebSocket, WebSocketDisconnect
+from msgspec import Meta, Struct
+
+from perdure.core.errors import ConfigError
+from perdure.core.views import Json, row_json
+from perdure.runtime.feed import Chunk, pages
+from perdure.runtime.log import records
+from perdure.server import problems
+from perdure.server.access import Access, Caller
+from perdure.server.display import displayed
+from perdure.server.routes import TheAccess, TheCaller
+from perdure.server.sse import SLOW_S, check_cursor
+from perdure.tools.futures import first
+
+MAX_MESSAGE_BYTES = 16 * 1024
+MAX_ROOMS = 100
+MESSAGES_A_SECOND = 200
+WINDOW = 300  # events that a page gets at first, and for each request for earlier ones
+# Only the fold knows what these change, and folding a long log at every event would be slow.
+_NEED_A_FOLD = ("plan_confirmed", "step_", "message_", "warning", "retry_started")
+
+router = APIRouter()
+Position = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Join(Struct, tag="join"):
+    task: str
+    after: Position | None = None
+    stream: Position = 0
+    offset: Position = 0
+
+
+class Leave(Struct, tag="leave"):
+    task: str
+
+
+class History(Struct, tag="history"):
+    task: str
+    before: Position
+
+
+class Watch(Struct, tag="watch"):
+    task = ""
+
+
+class Ping(Struct, tag="ping"):
+    task = ""
+
+
+_Order = Join | Leave | History | Watch | Ping
+_decode = msgspec.json.Decoder(_Order).decode
+
+
+@router.websocket("/ws")
+async def connect(socket: WebSocket, access: TheAccess, caller: TheCaller) -> None:
+    await socket.accept()
+    with suppress(WebSocketDisconnect, TimeoutError):
+        try:
+            with access.streaming(caller) as must_end:
+                await _Viewer(socket, access, caller, must_end).serve()
+        except HTTPException as refusal:
+            return await socket.close(1013, refusal.detail)
+        with suppress(RuntimeError):  # the viewer has closed it
+            await asyncio.wait_for(socket.close(1001), 1)
+
+
+class _Viewer:
+    def __init__(self, socket: WebSocket, access: Access, caller: Caller, must_end: asyncio.Event) -> None:
+        self._socket = socket
+        self._access = access
+        self._caller = caller
+        self._must_end = must_end
+        self._rooms: dict[str, asyncio.Task[None]] = {}
+
+    async def serve(self) -> None:
+        try:
+            await first(self._listen(), self._must_end.wait())
+        finally:
+            for room in self._rooms.values():
+                room.cancel()
+            await asyncio.gather(*self._rooms.values(), return_exceptions=True)
+
+    async def _listen(self) -> None:
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            try:
+                order = _decode(message.get("text") or message.get("bytes") or "")
+            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                await self._refuse("", ConfigError(f"The message cannot be used: {error}."))
+            else:
+                await self._reporting(order.task, self._obey(order))
+            await asyncio.sleep(1 / MESSAGES_A_SECOND)
+
+    async def _obey(self, order: _Order) -> None:
+        if isinstance(order, Ping):
+            return await self._send({"type": "pong"})
+        if isinstance(order, History):
+            task = await self._access.task(self._caller, order.task)
+            found = await records(task._store, task.id, max(order.before - 1 - WINDOW, 0), order.before - 1)
+            return await self._send({"type": "history", "task": task.id, "events": list(map(displayed, found))})
+        if left := self._rooms.pop(order.task, None):
+            left.cancel()
+        self._rooms = {name: room for name, room in self._rooms.items() if not room.done()}
+        if isinstance(order, Leave):
+            return None
+        if len(self._rooms) >= MAX_ROOMS:
+            raise HTTPException(429, f"A socket may be in {MAX_ROOMS} rooms. Leave one.")
+        work = self._room(order) if isinstance(order, Join) else self._watch()
+        self._rooms[order.task] = asyncio.create_task(self._reporting(order.task, work))
+        self._rooms[order.task].add_done_callback(lambda _: work.close())  # it may never have begun
+
+    async def _watch(self) -> None:
+        async with aclosing(self._socket.app.state.changes.of(self._caller.owner)) as messages:
+            async for message in messages:
+                await self._send(message)
+
+    async def _room(self, order: Join) -> None:
+        task = await self._access.task(self._caller, order.task)
+        check_cursor(await task._row(), order.after or 0)
+        await self._send({"type": "snapshot", "task": (known := await task.show())})
+        after = max(known["seq"] - WINDOW, 0) if order.after is None else order.after
+        async with aclosing(pages(task._store, task.id, after, seen=(order.stream, order.offset))) as items:
+            async for item in items:
+                if isinstance(item, Chunk):
+                    await self._send({"type": "chunk", "task": task.id, **item._asdict()})
+                    continue
+                events = list(map(displayed, item))
+                # The task comes before its events, since a page leaves the room when it has the last of them.
+                if any(it["seq"] > known["seq"] and it["type"].startswith(_NEED_A_FOLD) for it in events):
+                    await self._send({"type": "snapshot", "task": (known := await task.show())})
+                elif events[-1]["seq"] > known["seq"]:
+                    await self._send({"type": "status", "task": row_json(await task._row())})
+                await self._send({"type": "events", "task": task.id, "events": events})
+
+    async def _reporting(self, task: str, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except problems.HANDLED as error:
+            await self._refuse(task, error)
+
+    async def _refuse(self, task: str, error: Exception) -> None:
+        await self._send({"type": "problem", "task": task or None, **problems.described(error)})
+
+    async def _send(self, message: Json) -> None:
+        try:
+            async with asyncio.timeout(SLOW_S):
+                await self._socket.send_text(json.dumps(message, separators=(",", ":")))
+        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # too slow, or gone
+            self._must_end.set()

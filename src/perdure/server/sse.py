@@ -1,0 +1,96 @@
+"""A task as server-sent events."""
+
+import asyncio
+import json
+from contextlib import aclosing, suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Response
+from starlette.types import Receive, Scope, Send
+
+from perdure.api.task import Task
+from perdure.core.errors import ConfigError, PerdureError
+from perdure.core.status import ENDED
+from perdure.core.views import Row, event_json
+from perdure.runtime.feed import Chunk, feed
+from perdure.server import problems
+from perdure.server.access import Access, Caller
+from perdure.server.routes import TheAccess, TheCaller, TheTask
+from perdure.tools.futures import first
+
+IDLE_S = 120
+KEEP_ALIVE_S = 15
+SLOW_S = 30  # a viewer that takes nothing for this long is dropped
+
+router = APIRouter()
+Position = Annotated[int, Query(ge=0)]
+
+
+@router.get(
+    "/tasks/{id}/events",
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}}, 204: {"description": "It has ended, and nothing is left"}},
+)
+async def events(
+    task: TheTask,
+    access: TheAccess,
+    caller: TheCaller,
+    after: Position = 0,
+    stream: Position = 0,
+    offset: Position = 0,
+    last_event_id: Annotated[int | None, Header(ge=0)] = None,
+) -> Response:
+    """Log events have an id. Live text is `event: chunk`, from its start or from `stream` and `offset`."""
+    row, after = await task._row(), after if last_event_id is None else last_event_id
+    check_cursor(row, after)
+    if row.status in ENDED and after == row.seq:
+        return Response(status_code=204)  # which stops an EventSource from coming back
+    return _Events(access, caller, task, after, (stream, offset))
+
+
+def check_cursor(row: Row, after: int) -> None:
+    if after > row.seq:
+        raise ConfigError(f"The cursor is {after}, but task {row.id} has {row.seq} events. Begin again from 0.")
+
+
+class _Events(Response):
+    def __init__(self, access: Access, caller: Caller, task: Task, after: int, seen: tuple[int, int]) -> None:
+        super().__init__()
+        self._access = access
+        self._caller = caller
+        self._items = feed(task._store, task.id, after, seen=seen)
+        self._quiet_s = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(text: str, *, more: bool = True) -> None:
+            async with asyncio.timeout(SLOW_S):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def pump() -> None:
+            try:
+                async for item in self._items:
+                    self._quiet_s = 0
+                    if isinstance(item, Chunk):
+                        await write(f"event: chunk\ndata: {json.dumps(item._asdict())}\n\n")
+                    else:
+                        await write(f"id: {item.seq}\ndata: {json.dumps(event_json(item))}\n\n")
+            except PerdureError as error:
+                await write(f"event: problem\ndata: {json.dumps(problems.described(error))}\n\n")
+
+        async def keep_alive() -> None:
+            while self._quiet_s < IDLE_S:
+                await write(":\n\n")
+                await asyncio.sleep(KEEP_ALIVE_S)
+                self._quiet_s += KEEP_ALIVE_S
+            await write("event: timeout\ndata: {}\n\n")
+
+        async def until_gone() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        with self._access.streaming(self._caller) as must_end, suppress(TimeoutError):
+            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            async with aclosing(self._items):
+                await first(pump(), keep_alive(), until_gone(), must_end.wait())
+            await write("", more=False)

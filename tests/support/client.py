@@ -1,0 +1,37 @@
+"""A client of the HTTP API, its event streams and its socket."""
+
+import json
+from contextlib import contextmanager
+
+import httpx2
+from websockets.sync.client import connect
+
+TOKEN = "admin-token-3b9f0c41d7"
+
+
+class Client(httpx2.Client):
+    def __init__(self, url, token):
+        super().__init__(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
+        self.socket_url = f"{url.replace('http', 'ws')}/v1/ws"
+
+    def submit(self, prompt="go", agent="clerk", **more):
+        return self.post("/v1/tasks", json={"agent": agent, "prompt": prompt, **more}).raise_for_status().json()["id"]
+
+    def task(self, task):
+        return self.get(f"/v1/tasks/{task}").json()
+
+    def events(self, task, **cursors):
+        with self.stream("GET", f"/v1/tasks/{task}/events", params=cursors) as response:
+            for event in httpx2.EventSource(response) if response.raise_for_status().status_code == 200 else ():
+                if event.data:
+                    yield json.loads(event.data)
+
+    @contextmanager
+    def socket(self, **options):
+        headers = {"Authorization": self.headers["Authorization"]}
+        with connect(self.socket_url, **{"additional_headers": headers, "proxy": None, **options}) as socket:
+            socket.say = lambda **message: socket.send(json.dumps(message))
+            socket.hear = lambda *kinds: next(
+                it for it in iter(lambda: json.loads(socket.recv(60)), 0) if it["type"] in kinds
+            )
+            yield socket
