@@ -11,8 +11,10 @@ from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.messages import Thinking
 from perdure.core.settings import Mode, RecoveryPolicy, Settings
+from perdure.engines import ClaudeCode, Codex
 from perdure.engines.orchestrator import Orchestrator
 from perdure.engines.orchestrator.offer import RESERVED
+from perdure.engines.programs.engine import Program
 from perdure.models.names import named, restored
 from perdure.models.protocol import Model
 from perdure.runtime.agent import Engine
@@ -56,6 +58,12 @@ class Agent:
         self.tools, self.toolsets = _sorted_out(name, tools)
         self._model, self._fallback = _as_model(model, "model"), _as_model(fallback_model, "fallback_model")
         self._engine = _as_engine(engine)
+        if isinstance(self._engine, Program):
+            if model or fallback_model or self.tools or self.toolsets:
+                raise ConfigError(
+                    f"Agent {name} runs {self._engine.name}, which has its own model and tools. Give it none."
+                )
+            folder = folder or "."
         self._restored: dict[bytes, Model] = {}
         if not isinstance(instructions, str):
             raise ConfigError(f"instructions is {instructions!r:.100}. Give a string.")
@@ -91,8 +99,9 @@ class Agent:
     def engine_for(self, settings: Settings) -> Engine:
         if settings.engine == self._engine.name:
             return self._engine
-        if settings.engine == Orchestrator.name:
-            return Orchestrator()
+        for kind in (Orchestrator, ClaudeCode, Codex):  # all of their settings are in the snapshot
+            if settings.engine == kind.name:
+                return kind()
         raise ConfigError(
             f"The task began on the engine {settings.engine}, and agent {self.name} now has {self._engine.name}. "
             "Put that engine back, and retry the task."

@@ -40,7 +40,7 @@ def text(value: object, what: str) -> str:
 
 def choice(value: object, setting: str, choices: Sequence[str]) -> Any:
     typed = value.strip().lower().replace("-", "_") if isinstance(value, str) else value
-    if (found := next((each for each in choices if each.lower() == typed), None)) is None:
+    if (found := next((each for each in choices if each.lower().replace("-", "_") == typed), None)) is None:
         raise ConfigError(f"{setting} is {value!r:.100}. Give one of: {', '.join(choices)}.")
     return found
 

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from perdure.api.runtime import Runtime
 
 
+_AT_REST = ENDED | {Status.WAITING_USER}  # even where a worker holds the task, for a program or a late result
+
+
 class Task:
     """Each control returns the task as `show` does, and raises `Refused` where its status does not allow it."""
 
@@ -156,7 +159,7 @@ class Task:
                 await watched.until(
                     lambda: (
                         watched.mark[:2] > (row.seq, row.epoch)
-                        and (watched.mark.worker is None or watched.mark.status in ENDED)
+                        and (watched.mark.worker is None or watched.mark.status in _AT_REST)
                     )
                 )
         return task
@@ -164,4 +167,4 @@ class Task:
 
 def is_at_rest(task: Json) -> bool:
     needs_a_person = task["status"] == Status.PAUSED or bool(task["requests"])
-    return task["status"] in ENDED or (needs_a_person and task["worker"] is None)
+    return task["status"] in _AT_REST or (needs_a_person and task["worker"] is None)

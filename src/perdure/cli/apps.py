@@ -10,9 +10,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
+from perdure.api import checks
 from perdure.api.agent import Agent
 from perdure.cli.program import Options
 from perdure.core.errors import ConfigError
+from perdure.engines import ClaudeCode, Codex
 
 BUILT_IN = "assistant"
 _INSTRUCTIONS = (
@@ -26,6 +28,14 @@ NO_MODEL = (
 
 
 def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
+    if options.app is None and options.engine:
+        if options.mcp:
+            raise ConfigError(f"--mcp is not for {options.engine}, which has MCP settings of its own.")
+        kind = checks.choice(options.engine, "--engine", ["claude-code", "codex"])
+        engine = (ClaudeCode if kind == "claude-code" else Codex)(
+            model=options.model and options.model.split(":", 1)[-1]
+        )
+        return [Agent(BUILT_IN, engine=engine, auto_approve=yes)]
     if options.app is None:
         from perdure.tools.builtin import TOOLS
         from perdure.tools.mcp_file import load_servers
@@ -34,8 +44,8 @@ def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
         return [
             Agent(BUILT_IN, model=options.model, instructions=_INSTRUCTIONS, tools=tools, auto_approve=yes, folder=".")
         ]
-    if yes or options.mcp:
-        raise ConfigError("--yes and --mcp are for the built-in agent. With --app, set that in the Agent itself.")
+    if yes or options.mcp or options.engine:
+        raise ConfigError("--yes, --mcp and --engine are for the built-in agent. With --app, set them in the Agent.")
     found = [value for value in vars(_import(options.app)).values() if isinstance(value, Agent)]
     if not found:
         raise ConfigError(f'{options.app} has no Agent at its top level. Add one: agent = Agent("name", model=...).')
@@ -44,7 +54,7 @@ def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
 
 def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
     """The agent that a new task is for."""
-    if options.app is None and agents[0]._model is None:
+    if not (options.app or options.model or options.engine):
         raise ConfigError(NO_MODEL)
     if not name and len({agent.name for agent in agents}) > 1:
         raise ConfigError(

@@ -39,6 +39,7 @@ class Options:
     json: bool = False
     app: str | None = None
     model: str | None = None
+    engine: str | None = None
     mcp: str | None = None
     heartbeat: str | None = None
     lease: str | None = None
@@ -57,6 +58,7 @@ _HELP = {
     "json": "Print JSON.",
     "app": "A Python file or module whose top-level Agents are used. [PERDURE_APP, or the built-in agent]",
     "model": "PROVIDER:NAME, for the built-in agent. [PERDURE_MODEL]",
+    "engine": "claude-code or codex, for the built-in agent. [PERDURE_ENGINE]",
     "mcp": "An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]",
     "heartbeat": "Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]",
     "lease": "Seconds of silence after which a worker is taken for dead. [PERDURE_LEASE, or 30]",

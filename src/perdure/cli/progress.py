@@ -79,6 +79,8 @@ class Progress:
         match event:
             case e.ModelReplied(calls=calls):
                 self._calls.update({it.operation: describe.call(it.tool, it.arguments) for it in calls})
+            case e.ToolCallAdded(call=call):
+                self._calls[call.operation] = describe.call(call.tool, call.arguments)
             case e.ToolCallStarted(operation=operation):
                 self._running[operation] = at
             case e.ToolCallFinished():

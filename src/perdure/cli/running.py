@@ -22,7 +22,7 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Let the built-in agent write f
 Concurrency = Annotated[int, Option(help="How many tasks this worker runs at once.")]
 UserConcurrency = Annotated[int | None, Option(help="How many tasks of one user run at once, over all workers.")]
 
-MAKING = "db json app model mcp"
+MAKING = "db json app model engine mcp"
 WORKING = "db app mcp heartbeat lease retention archive log_level log_json"
 
 

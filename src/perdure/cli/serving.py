@@ -27,7 +27,7 @@ token = Typer(help="Make, list and revoke tokens for the HTTP API and the consol
 program.add_typer(token, name="token")
 
 
-@command(shows=f"{WORKING} model", log_level="info")
+@command(shows=f"{WORKING} model engine", log_level="info")
 async def serve(
     options: Options,
     host: Annotated[str, Option(help="The address to listen on. Beyond loopback, put TLS in front.")] = "127.0.0.1",

@@ -130,6 +130,7 @@ class RequestOpened(Event, tag="request_opened"):
     arguments: Any = None
     about: str | None = None  # the operation whose outcome is unknown
     expires_at: float | None = None
+    is_async: bool = False  # the work goes on meanwhile, and the next message is the answer
 
 
 class RequestSettled(Event, tag="request_settled"):
@@ -196,12 +197,30 @@ class FailureHandled(Event, tag="failure_handled"):
     move: Literal["retry", "park", "fallback", "compact", "tell_model", "fail"]
 
 
+class UsageAdded(Event, tag="usage_added"):
+    """What was spent other than on a reply in this log."""
+
+    usage: Usage
+
+
+class EngineNoted(Event, tag="engine_noted"):
+    """What an engine must remember. Each value replaces the one before it under that name."""
+
+    values: dict[str, Any]
+
+
 class Warned(Event, tag="warning"):
     code: str
     text: str
 
 
 # Operations
+
+
+class ToolCallAdded(Event, tag="tool_call_added"):
+    """A call that is part of no reply in this log."""
+
+    call: Call
 
 
 class ToolCallStarted(Event, tag="tool_call_started"):

@@ -9,7 +9,7 @@ from perdure.core.conversation import Conversation
 from perdure.core.effects import Effect
 from perdure.core.events import Outcome
 from perdure.core.notes import task_state
-from perdure.core.operations import Operation, Request
+from perdure.core.operations import OPEN, Operation, Request
 from perdure.core.state import ON_THE_CLOCK, State, Step
 from perdure.core.status import WORKING, Status, allows
 from perdure.core.text import shorten
@@ -122,7 +122,10 @@ def _request_opened(state: State, event: e.RequestOpened, at: float) -> None:
     if state.status is not Status.CANCELLING:
         state.open_requests[event.request] = request
     if event.operation:
-        state.operations[event.operation].requests += (request,)
+        operation = state.operations[event.operation]
+        operation.requests += (request,)
+        if operation.status is Outcome.RUNNING and operation.interruption is None:  # it asks before it acts
+            operation.status, operation.attempts = Outcome.NOT_STARTED, operation.attempts - 1
 
 
 @_on(e.RequestSettled)
@@ -202,6 +205,16 @@ def _context_compressed(state: State, event: e.ContextCompressed, at: float) -> 
     state.usage += event.usage
 
 
+@_on(e.UsageAdded)
+def _usage_added(state: State, event: e.UsageAdded, at: float) -> None:
+    state.usage += event.usage
+
+
+@_on(e.EngineNoted)
+def _engine_noted(state: State, event: e.EngineNoted, at: float) -> None:
+    state.memory |= event.values
+
+
 @_on(e.Warned)
 def _warned(state: State, event: e.Warned, at: float) -> None:
     state.warnings[event.code] = event.text
@@ -212,6 +225,13 @@ def _forget_loops(state: State) -> None:
 
 
 # Operations
+
+
+@_on(e.ToolCallAdded)
+def _tool_call_added(state: State, event: e.ToolCallAdded, at: float) -> None:
+    call = event.call
+    state.operations[call.operation] = operation = Operation(call.operation, call.call_id, call.tool, call.arguments, 0)
+    state.batch = [*(each for each in state.batch if each.status in OPEN), operation]
 
 
 @_on(e.ToolCallStarted)

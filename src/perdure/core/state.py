@@ -40,6 +40,7 @@ class State:
     pause_requested: bool = False
     result: Any = None
     failure: Failed | None = None
+    memory: dict[str, Any] = field(default_factory=dict)  # the engine's
     warnings: dict[str, str] = field(default_factory=dict)
 
     retries: int = 0

@@ -104,7 +104,7 @@ class Call:
                 error = work.exception()
                 self._breaker.report(run.now(), failed=error is not None and is_transient(error))
                 if error is None:
-                    return _succeeded(self._id, work.result())
+                    return succeeded(self._id, work.result())
                 cause = describe(error)
                 if not (is_transient if tool.effect.is_repeatable else may_have_acted)(error):
                     return e.ToolCallFinished(self._id, Outcome.FAILED, cause)
@@ -174,7 +174,7 @@ class Call:
             elif run.must_let_go():
                 raise Stopped
         if isinstance(finding, str):
-            return _succeeded(self._id, finding)
+            return succeeded(self._id, finding)
         # An attempt that nobody saw end may still act, whatever the world looks like now.
         operation = self._operation
         if finding is NOT_HAPPENED and operation.interruption and operation.interruption.ended:
@@ -204,7 +204,7 @@ class Call:
         return ToolContext(run.state.id, self._id, self._operation.attempts, run.folder, run.shared.hold_fds)
 
 
-def _succeeded(operation: str, output: str) -> e.ToolCallFinished:
+def succeeded(operation: str, output: str) -> e.ToolCallFinished:
     if len(output) > MAX_RESULT_CHARACTERS:
         half = MAX_RESULT_CHARACTERS // 2
         output = f"{output[:half]}\n[... {len(output) - 2 * half} characters were not stored ...]\n{output[-half:]}"
@@ -216,7 +216,7 @@ def _outcome_of(operation: str, work: asyncio.Future[str]) -> e.ToolCallFinished
     if not work.done() or work.cancelled():
         return None
     if (error := work.exception()) is None:
-        return _succeeded(operation, work.result())
+        return succeeded(operation, work.result())
     was_cut_short = may_have_acted(error) or isinstance(error.__context__, asyncio.CancelledError)
     return None if was_cut_short else e.ToolCallFinished(operation, Outcome.FAILED, describe(error))
 

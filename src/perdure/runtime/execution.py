@@ -101,13 +101,18 @@ def _ending(run: Run, verdict: Verdict, state: State) -> Iterator[e.Event]:
 
 @contextmanager
 def _time_limit(run: Run) -> Iterator[None]:
-    def expire() -> None:
-        run.is_overdue = True
-        run.notify()
+    timer: asyncio.TimerHandle | None = None
 
-    deadline = run.state.deadline
-    run.is_overdue = deadline is not None and deadline <= run.now()
-    timer = None if deadline is None else asyncio.get_running_loop().call_later(deadline - run.now(), expire)
+    def check() -> None:
+        nonlocal timer
+        deadline = run.state.deadline  # it moves if the task has waited for a person meanwhile
+        run.is_overdue = deadline is not None and deadline <= run.now()
+        if run.is_overdue:
+            run.notify()
+        elif run.state.settings.timeout is not None:
+            timer = asyncio.get_running_loop().call_later(max(deadline - run.now(), 0.001) if deadline else 1, check)
+
+    check()
     try:
         yield
     finally:

@@ -81,6 +81,6 @@ class Metrics:
                 self._recoveries.inc()
             elif isinstance(event, e.ToolCallFinished) and event.outcome is e.Outcome.UNKNOWN:
                 self._unknown.inc()
-            elif isinstance(event, e.ModelReplied | e.ContextCompressed):
+            elif isinstance(event, e.ModelReplied | e.ContextCompressed | e.UsageAdded):
                 self._tokens.labels(state.agent, "input").inc(max(event.usage.input_tokens, 0))
                 self._tokens.labels(state.agent, "output").inc(max(event.usage.output_tokens, 0))

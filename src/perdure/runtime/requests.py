@@ -9,7 +9,7 @@ from perdure.core.events import Decision, Event, RequestKind
 from perdure.core.operations import Request
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
-from perdure.runtime.transitions import awaits_recovery, cancelling, refusal, resuming
+from perdure.runtime.transitions import awaits_recovery, cancelling, refusal, resuming, sending
 
 DECISIONS: dict[RequestKind, tuple[Decision, ...]] = {
     "approval": ("approve", "reject"),
@@ -50,6 +50,8 @@ def settling(
         decision, text = _read_choice(opened, text or "")
     if opened.request == awaits_recovery(state) and decision == "approve":
         yield from resuming(state, by)
+    elif opened.is_async and decision == "answer":
+        yield from sending(state, text or "", True, by)
     else:
         yield from settled(state, is_held, e.RequestSettled(opened.request, decision, text, by))
 

@@ -93,7 +93,11 @@ def sending(state: State, text: str, steer: bool, by: str | None) -> Iterator[Ev
         raise refusal(state, "sent a message")
     if len(state.queue) >= MAX_QUEUED:
         raise Refused(f"Task {state.id} has {MAX_QUEUED} messages queued already. Wait until it has read some.")
-    yield e.MessageQueued(state.messages_sent + 1, text, steer, by)
+    answered = [name for name, request in state.open_requests.items() if request.opened.is_async]
+    yield e.MessageQueued(state.messages_sent + 1, text, steer or bool(answered), by)
+    yield from (e.RequestSettled(name, "answer", text, by) for name in answered)
+    if answered and state.status is Status.WAITING_USER and not state.open_requests:
+        yield e.Running()
 
 
 def delivering(state: State, *, answer_has_ended: bool) -> Iterator[Event]:

@@ -19,8 +19,10 @@ def displayed(record: Record) -> Json:
     if event["type"] == "model_replied":
         event["native"] = None
         event["html"] = _markdown.render(event["text"]) if 0 < len(event["text"]) <= MAX_MARKDOWN else None
-        for call in event["calls"]:
-            call["arguments"] = mask(head_and_tail(call["arguments"], OUTPUT_TOKENS))
     elif event["type"] == "tool_call_finished":
         event["output"] = mask(head_and_tail(event["output"], OUTPUT_TOKENS))
+    elif event["type"] == "engine_noted":
+        event["values"] = {}
+    for call in [event["call"]] if "call" in event else event.get("calls", ()):
+        call["arguments"] = mask(head_and_tail(call["arguments"], OUTPUT_TOKENS))
     return event

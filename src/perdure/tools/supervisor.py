@@ -103,20 +103,25 @@ async def supervised(
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     stdin: bool = False,
+    holds_stdin: bool = False,
     hold_fds: Sequence[int] = (),
 ) -> AsyncIterator[Process]:
     """Run a program. Leaving the block, in any way, returns only when it and all its descendants are gone.
 
     They also end if this process is killed. `hold_fds` then stay open until they have, so whoever finds
     such a lock free knows that they are gone.
+
+    With `holds_stdin`, only `stdin.write_eof()` ends the program's input, and the death of this process does not.
+    That is for a program that would take the end of its input as leave to go on alone.
     """
-    order = _order(argv, cwd, os.environ if env is None else env, hold_fds)
     loop = asyncio.get_running_loop()
     guardian = _Guardian()
     with ExitStack() as ours:
         # Every await comes before the process exists, so a cancellation cannot leave it half set up.
         with ExitStack() as theirs:
-            writer, their_stdin = await _pipe_to(ours, theirs)
+            writer, their_stdin = await (_socket_to if holds_stdin else _pipe_to)(ours, theirs)
+            hold_fds = [*hold_fds, writer.get_extra_info("socket").fileno()] if holds_stdin else hold_fds
+            order = _order(argv, cwd, os.environ if env is None else env, hold_fds)
             stdout, their_stdout = await _pipe_from(guardian, ours, theirs)
             stderr, their_stderr = await _pipe_from(guardian, ours, theirs)
             near, far = socket.socketpair()
@@ -178,6 +183,14 @@ async def _pipe_to(ours: ExitStack, theirs: ExitStack) -> tuple[asyncio.StreamWr
 
     ours.callback(close)
     return asyncio.StreamWriter(transport, protocol, None, loop), far
+
+
+async def _socket_to(ours: ExitStack, theirs: ExitStack) -> tuple[asyncio.StreamWriter, int]:
+    near, far = socket.socketpair()
+    theirs.enter_context(far)
+    _, writer = await asyncio.open_unix_connection(sock=near)
+    ours.callback(writer.transport.abort)
+    return writer, far.fileno()
 
 
 async def _pipe_from(guardian: _Guardian, ours: ExitStack, theirs: ExitStack) -> tuple[asyncio.StreamReader, int]:

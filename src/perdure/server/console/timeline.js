@@ -101,6 +101,8 @@ export class Timeline {
         return h("h2", "stage", event.text.split("\n")[0].replace(/^\[STEP (\d+)\]/, "Step $1:"));
       case "model_replied":
         return this.#turn(event);
+      case "tool_call_added":
+        return h("div", "message model", h("div", "calls", this.#call(event.call)));
       case "completed": {
         const isPlain = typeof event.result === "string";
         const text = isPlain ? event.result : JSON.stringify(event.result, null, 2);

@@ -1,0 +1,270 @@
+"""Claude Code, through its stream-json protocol. A PreToolUse hook holds each call until its intent is recorded."""
+
+import asyncio
+import uuid
+from collections.abc import Mapping, Sequence
+
+from perdure.core import events as e
+from perdure.core.durations import Duration
+from perdure.core.effects import Effect
+from perdure.core.messages import Usage
+from perdure.core.views import Json
+from perdure.engines.programs.claude_messages import SubAgents, blocks, fit
+from perdure.engines.programs.engine import Command, Program, strings
+from perdure.engines.programs.talk import Talk, failure
+from perdure.models.prices import Tokens
+from perdure.runtime.run import Run
+
+NEXT_TURN_S = 3  # by then, a turn that answers the end of a sub-agent has begun
+_FLAGS = (
+    "-p --output-format stream-json --input-format stream-json --verbose --include-partial-messages "
+    "--permission-prompt-tool stdio"
+)
+# A sub-agent acts only through its own calls, which are recorded one by one.
+_READS = {
+    "Read",
+    "Glob",
+    "Grep",
+    "WebFetch",
+    "WebSearch",
+    "ToolSearch",
+    "AskUserQuestion",
+    "Agent",
+    "Task",
+    "TaskOutput",
+}
+
+
+class _ClaudeTalk(Talk):
+    title = "Claude Code"
+    advice = "Install it, or give its path: ClaudeCode(command=...)."
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._agents = SubAgents()
+        self._results: list[Json] = []
+        self._is_in_turn = True
+        self._counted: set[str] = set()
+        self._model = ""
+        self._spent = Usage(*run.state.memory.get("spent", ())) if self.session and not self.is_inherited else Usage()
+
+    @property
+    def has_background_work(self) -> bool:
+        return self._agents.are_working
+
+    async def command(self) -> tuple[list[str], Mapping[str, str]]:
+        options, state = self.options, self.run.state
+        words = ["--resume", self.session, *["--fork-session"] * self.is_inherited] if self.session else []
+        if not self.session or self.is_inherited:
+            self.session = str(uuid.uuid4())
+            words += ["--session-id", self.session]
+            if not self.is_inherited:
+                await self.run.record(e.EngineNoted({"session": self.session, "owner": state.id}))
+        flags = {
+            "permission-mode": options["permission_mode"],
+            "model": options["model"],
+            "allowedTools": ",".join(options["allowed_tools"]),
+            "disallowedTools": ",".join(options["disallowed_tools"]),
+            "append-system-prompt": state.settings.instructions,
+        }
+        words += [*_FLAGS.split(), *(f"--{name}={value}" for name, value in flags.items() if value), *options["args"]]
+        return words, {
+            "CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS": str(int(options["timeout"] * 1000)),
+            "CLAUDE_CODE_BG_TASKS_REPORT_RUNNING": "1",
+            "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
+        }
+
+    def open(self) -> None:
+        # A hook that timed out would let its call through, so this one outlasts the process.
+        hook = {
+            "matcher": None,
+            "hookCallbackIds": ["perdure"],
+            "timeout": min(self.options["timeout"] + 60, 2_000_000),
+        }
+        self._control("initialize", hooks={"PreToolUse": [hook]})
+        self._say(self.news())
+
+    def interrupt(self) -> None:
+        self._control("interrupt")
+
+    async def hear(self, message: Json, size: int) -> None:
+        fit(message, size)
+        is_main = not message.get("parent_tool_use_id")
+        match message:
+            case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}} if is_main:
+                self.run.stream(text)
+            case {"type": "stream_event", "event": {"type": "message_delta", "usage": {"output_tokens": int(count)}}}:
+                await self._use(Tokens(0, count))
+            case {"type": "assistant"}:
+                await self._reply(message, is_main)
+            case {"type": "user"}:
+                for block in blocks(message):
+                    if block.get("type") == "tool_result":
+                        self.journal.finished(
+                            block["tool_use_id"], _text_of(block), is_error=bool(block.get("is_error"))
+                        )
+            case {"type": "control_request", "request_id": name, "request": dict(request)}:
+                self.aside(self._respond(name, request))
+            case {"type": "system", "state": "idle"} if self._is_done:
+                self.hang_up()
+            case {"type": "system", "subtype": "init"}:
+                self._is_in_turn = True
+            case {"type": "system"}:
+                self._agents.note(message)
+                self.aside(self._hang_up_if_done())
+            case {"type": "result"}:
+                self._results.append(message)
+                self._is_in_turn = False
+                self.aside(self._hang_up_if_done())
+                self._top_up(message)
+
+    def verdict(self) -> str:
+        for result in self._results:
+            if result.get("is_error") or result.get("subtype") != "success":
+                raise failure(_explained(str(result.get("result") or " ".join(map(str, result.get("errors") or ())))))
+        last = self._results[-1] if self._results else {}
+        if trouble := self._agents.trouble(last.get("subagent_stats") or {}):
+            raise failure(trouble)
+        if not last:
+            raise self.ended_early()
+        self._confirm()
+        return str(last.get("result") or "")
+
+    @property
+    def _is_done(self) -> bool:
+        return not self._is_in_turn and (bool(self._results[-1].get("is_error")) or not self._agents.are_working)
+
+    async def _hang_up_if_done(self) -> None:
+        """It never reports itself idle while a command of its runs in the background, as a server does for ever."""
+        if self._is_done:
+            results = len(self._results)
+            await asyncio.sleep(NEXT_TURN_S)
+            if self._is_done and len(self._results) == results:
+                self.hang_up()
+
+    def _confirm(self) -> None:
+        if self.is_inherited:  # only now is there a copy of the session to come back to
+            self.is_inherited = False
+            self.run.stage(e.EngineNoted({"session": self.session, "owner": self.run.state.id, "spent": []}))
+        self.confirm()
+
+    async def _reply(self, message: Json, is_main: bool) -> None:
+        reply = message["message"]
+        if reply.get("model") == "<synthetic>":  # its own words for an error, which the result repeats
+            return
+        self._confirm()
+        for block in blocks(message):
+            if block.get("type") == "text" and is_main:
+                self.journal.said(block["text"])
+            elif block.get("type") == "tool_use":
+                self._add(block["id"], block["name"], block["input"])
+        if (usage := reply.get("usage")) and reply["id"] not in self._counted:  # each block repeats it
+            self._counted.add(reply["id"])
+            self._model = reply["model"]
+            read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
+            await self._use(Tokens(usage["input_tokens"] + read + written, 0, read, written))
+
+    async def _use(self, tokens: Tokens) -> None:
+        if self._model:
+            self._spend(await self.journal.used(self._model, "anthropic", tokens))
+
+    def _top_up(self, result: Json) -> None:
+        """A result has the session's totals, with what the stream does not show. A killed process's are lost."""
+        models, spent = (result.get("modelUsage") or {}).values(), self._spent
+        inputs = sum(
+            it[name] for it in models for name in ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+        )
+        more = Usage(
+            max(inputs - spent.input_tokens, 0),
+            max(sum(it["outputTokens"] for it in models) - spent.output_tokens, 0),
+            max((result.get("total_cost_usd") or 0) - (spent.cost_usd or 0), 0),
+        )
+        self.run.stage(e.UsageAdded(more))
+        self._spend(more)
+
+    def _spend(self, usage: Usage) -> None:
+        self._spent = spent = self._spent + usage
+        self.run.stage(e.EngineNoted({"spent": [spent.input_tokens, spent.output_tokens, spent.cost_usd]}))
+
+    def _add(self, call: str, tool: str, given: Json) -> None:
+        self.journal.add(call, tool, _essence(tool, given), Effect.READ if tool in _READS else Effect.UNSAFE)
+
+    async def _respond(self, name: str, request: Json) -> None:
+        match request:
+            case {"subtype": "hook_callback", "input": {"tool_name": tool, "tool_input": given, "tool_use_id": call}}:
+                self._add(call, tool, given)
+                if text := await self.steering():  # only here is it sure to be in mid-turn
+                    self._say(text)
+                refusal = await self.journal.admit(call)
+                denial = {
+                    "hookEventName": "PreToolUse",
+                    "permissionDecision": "deny",
+                    "permissionDecisionReason": refusal,
+                }
+                response = {"subtype": "success", "response": {"hookSpecificOutput": denial} if refusal else {}}
+            case {"subtype": "can_use_tool", "tool_name": tool, "input": given}:
+                self._add(call := request.get("tool_use_id") or name, tool, given)
+                response = {"subtype": "success", "response": await self._permission(call, tool, given)}
+            case _:
+                response = {"subtype": "error", "error": "Not supported."}
+        self.send({"type": "control_response", "response": {"request_id": name, **response}})
+
+    async def _permission(self, call: str, tool: str, given: Json) -> Json:
+        if tool == "AskUserQuestion":
+            answers = {
+                it["question"]: await self.journal.answer(
+                    call, it["question"], [one["label"] for one in it.get("options", ())]
+                )
+                for it in given["questions"]
+            }
+            return {"behavior": "allow", "updatedInput": given | {"answers": answers}}
+        refusal = await self.journal.admit(call, f"Run {tool}?", _essence(tool, given))
+        return {"behavior": "deny", "message": refusal} if refusal else {"behavior": "allow", "updatedInput": given}
+
+    def _say(self, text: str) -> None:
+        self.send({"type": "user", "message": {"role": "user", "content": text}})
+
+    def _control(self, subtype: str, **fields: object) -> None:
+        self.send({"type": "control_request", "request_id": subtype, "request": {"subtype": subtype, **fields}})
+
+
+class ClaudeCode(Program):
+    name = "claude-code"
+    _talk = _ClaudeTalk
+
+    def __init__(
+        self,
+        command: Command = "claude",
+        *,
+        model: str | None = None,
+        allowed_tools: Sequence[str] = (),
+        disallowed_tools: Sequence[str] = (),
+        permission_mode: str = "default",
+        args: Sequence[str] = (),
+        timeout: Duration = "24h",
+        patience: Duration = "5m",
+    ) -> None:
+        """`timeout` bounds one process. `patience` is how long one is kept while the task waits for a person."""
+        lists = {"allowed_tools": allowed_tools, "disallowed_tools": disallowed_tools, "args": args}
+        checked = {name: strings(value, name) for name, value in lists.items()}
+        super().__init__(command, timeout, patience, model=model, permission_mode=permission_mode, **checked)
+
+
+def _essence(tool: str, given: Json) -> Json:
+    """A command's description is only a label, and a model words it anew each time."""
+    return {name: value for name, value in given.items() if (tool, name) != ("Bash", "description")}
+
+
+def _text_of(result: Json) -> str:
+    if isinstance(content := result.get("content") or "", str):
+        return content
+    return "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+
+
+def _explained(error: str) -> str:
+    advice = ""
+    if "No conversation found" in error:
+        advice = " The session is on another machine's disk, or was deleted. Retry the task where it began."
+    elif "/login" in error or "API key" in error:
+        advice = " Log in by running `claude` as the worker's user, or set ANTHROPIC_API_KEY. Then retry the task."
+    return f"Claude Code failed: {error[:1000].rstrip('.') or 'it gave no cause'}.{advice}"

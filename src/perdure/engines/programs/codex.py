@@ -1,0 +1,248 @@
+"""Codex, through `codex app-server`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from perdure.core import events as e
+from perdure.core.durations import Duration
+from perdure.core.effects import Effect
+from perdure.core.errors import ConfigError
+from perdure.core.views import Json
+from perdure.engines.programs.engine import Command, Program, strings
+from perdure.engines.programs.talk import Talk, failure
+from perdure.models.prices import Tokens
+from perdure.runtime.replies import check_budget
+from perdure.runtime.run import Run
+
+# The items that are calls: their effect, and the fields that are their arguments.
+_CALLS = {
+    "commandExecution": (Effect.UNSAFE, ("command", "cwd")),
+    "fileChange": (Effect.UNSAFE, ("changes",)),
+    "mcpToolCall": (Effect.UNSAFE, ("server", "tool", "arguments")),
+    "collabAgentToolCall": (Effect.READ, ("tool", "prompt")),
+    "webSearch": (Effect.READ, ("query",)),
+    "imageView": (Effect.READ, ("path",)),
+}
+_ASKED = (
+    "command",
+    "cwd",
+    "grantRoot",
+    "additionalPermissions",
+    "networkApprovalContext",
+    "permissions",
+    "serverName",
+    "message",
+)
+_NO_ANSWER = "Nobody can answer this here."
+
+
+class _CodexTalk(Talk):
+    """Our requests' ids are their methods, so an answer says what it is to."""
+
+    title = "Codex"
+    advice = "Install it, or give its path: Codex(command=...)."
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._turn: str | None = None
+        self._ending: Json | None = None
+        self._answer = ""
+        self._model = ""
+        self._totals: dict[str, object] = {}
+        self._steered_from: int | None = None
+
+    async def command(self) -> tuple[list[str], Mapping[str, str]]:
+        return ["app-server", *self.options["args"]], {}
+
+    def open(self) -> None:
+        self._request(
+            "initialize", clientInfo={"name": "perdure", "version": "1"}, capabilities={"experimentalApi": True}
+        )
+
+    def interrupt(self) -> None:
+        if self._turn:
+            self._request("turn/interrupt", threadId=self.session, turnId=self._turn)
+            self._request("thread/backgroundTerminals/clean", threadId=self.session)
+
+    async def hear(self, message: Json, size: int) -> None:
+        if "method" not in message:
+            return await self._answered(message["id"], message.get("result"), message.get("error"))
+        method, params = message["method"], message.get("params") or {}
+        is_root = params.get("threadId") == self.session
+        if "id" in message:
+            self.aside(self._respond(message["id"], method, params, is_root))
+        elif method in ("item/started", "item/completed"):
+            await self._item(params["item"], method == "item/completed", is_root)
+        elif method == "thread/tokenUsage/updated" and self._turn:
+            await self._count(params["threadId"], params["tokenUsage"])
+        elif method == "item/agentMessage/delta" and is_root:
+            self.run.stream(params["delta"])
+        elif method == "turn/started" and is_root:
+            self._turn = params["turn"]["id"]
+        elif method == "error" and is_root and params.get("willRetry") and self.run.log.end_stream():
+            self.run.stage(e.FailureHandled("Codex", params["error"]["message"], "retry"))
+        elif method == "turn/completed" and is_root:
+            self._ending = params["turn"]
+            self.hang_up()
+
+    def verdict(self) -> str:
+        if self._ending is None:
+            raise self.ended_early()
+        if self._ending.get("status") != "completed":
+            raise failure(_explained((self._ending.get("error") or {}).get("message") or "its turn was interrupted"))
+        self.confirm()
+        return self._answer
+
+    async def _answered(self, method: str, result: Json | None, error: Json | None) -> None:
+        if method == "turn/steer":
+            self.told = self.told if error is None else self._steered_from or 0  # the next turn then has it
+            self._steered_from = None
+        elif error is not None:
+            raise failure(_explained(str(error.get("message"))))
+        elif method == "initialize":
+            self.send({"method": "initialized"})
+            self._open_thread()
+        elif method.startswith("thread/") and result:
+            self.session, self._model = result["thread"]["id"], result.get("model") or ""
+            await self.run.record(e.EngineNoted({"session": self.session, "owner": self.run.state.id}))
+            self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.news()}])
+
+    def _open_thread(self) -> None:
+        # A resumed thread that is not given these again falls back to a read-only sandbox.
+        settings = {
+            "cwd": str(self.run.folder),
+            "sandbox": self.options["sandbox"],
+            "approvalPolicy": self.options["approval_policy"],
+            "approvalsReviewer": "user",
+            "model": self.options["model"],
+            "developerInstructions": self.run.state.settings.instructions or None,
+        }
+        if self.session is None:
+            self._request("thread/start", **settings)
+        else:
+            method = "thread/fork" if self.is_inherited else "thread/resume"
+            self._request(method, threadId=self.session, excludeTurns=True, **settings)
+
+    async def _item(self, item: Json, is_over: bool, is_root: bool) -> None:
+        kind, call = item["type"], item["id"]
+        if kind != "userMessage" and self._steered_from is None:
+            self.confirm()
+        if kind in ("agentMessage", "plan") and is_over and is_root:
+            self.journal.said(item["text"])
+            questions = item.get("questions") or () if item.get("delivery") == "async" else ()
+            for question in questions:
+                self.journal.ask_meanwhile(question["title"], question.get("options") or ())
+            self._answer = self._answer if questions else item["text"]
+        elif kind in _CALLS:
+            effect, fields = _CALLS[kind]
+            self.journal.add(call, kind, {name: item.get(name) for name in fields}, effect)
+            if is_over:
+                is_error = item.get("status") in ("failed", "declined")
+                return self.journal.finished(call, _output_of(item), is_error=is_error)
+            self.journal.started(call)
+            check_budget(self.run.state)
+            if self._steered_from is None:
+                await self._steer()
+
+    async def _steer(self) -> None:
+        before = self.told
+        if text := await self.steering():
+            self._steered_from = before
+            self._request(
+                "turn/steer", threadId=self.session, expectedTurnId=self._turn, input=[{"type": "text", "text": text}]
+            )
+
+    async def _count(self, thread: str, usage: Json) -> None:
+        if self._totals.get(thread) != usage["total"]:  # it is sent again when only the rate limits have changed
+            self._totals[thread], last = usage["total"], usage["last"]
+            tokens = Tokens(last["inputTokens"], last["outputTokens"], last.get("cachedInputTokens") or 0)
+            await self.journal.used(self._model, "openai", tokens)
+
+    async def _respond(self, name: object, method: str, params: Json, is_root: bool) -> None:
+        call, result = params.get("itemId") or f"request-{name}", dict[str, object]()
+        shown = {field: params[field] for field in _ASKED if params.get(field)}
+        if method == "item/tool/requestUserInput":
+            result = {"answers": await self._answers(call, params["questions"], is_root)}
+        elif method in ("item/commandExecution/requestApproval", "item/fileChange/requestApproval"):
+            result = {"decision": "accept" if await self._approved(call, method, shown, params) else "decline"}
+        elif method == "item/permissions/requestApproval":
+            is_granted = await self._approved(call, method, shown, params)
+            result = {"permissions": params["permissions"] if is_granted else {}, "scope": "turn"}
+        elif method == "mcpServer/elicitation/request":  # a form with fields cannot be filled in by a yes
+            is_plain = not (params.get("requestedSchema") or {}).get("properties")
+            is_granted = is_plain and await self._approved(call, method, shown, params)
+            result = {"action": "accept", "content": {}} if is_granted else {"action": "decline"}
+        self.send(
+            {"id": name, **({"result": result} if result else {"error": {"code": -32601, "message": "Not supported."}})}
+        )
+
+    async def _approved(self, call: str, method: str, shown: Json, params: Json) -> bool:
+        is_item = call in self.journal
+        self.journal.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALLS else Effect.READ)
+        shown = json.loads(self.journal.operation(call).arguments) | shown
+        refusal = await self.journal.admit(call, f"Allow this {kind}? {params.get('reason') or ''}".strip(), shown)
+        if not is_item and kind not in _CALLS:
+            self.journal.finished(call, "Granted.", is_error=False)
+        return refusal is None
+
+    async def _answers(self, call: str, questions: Sequence[Json], is_root: bool) -> Json:
+        """A sub-agent's question is not the task's, and a secret must not reach the log."""
+        answers = dict.fromkeys((it["id"] for it in questions), _NO_ANSWER)
+        if asked := [it for it in questions if is_root and not it.get("isSecret")]:
+            self.journal.add(call, "request_user_input", {"questions": [it["question"] for it in asked]}, Effect.READ)
+            for it in asked:
+                options = [option["label"] for option in it.get("options") or ()]
+                answers[it["id"]] = await self.journal.answer(call, it["question"], options)
+            self.journal.finished(call, "\n".join(answers.values()), is_error=False)
+        return {name: {"answers": [text]} for name, text in answers.items()}
+
+    def _request(self, method: str, **params: object) -> None:
+        self.send({"id": method, "method": method, "params": params})
+
+
+class Codex(Program):
+    name = "codex"
+    _talk = _CodexTalk
+
+    def __init__(
+        self,
+        command: Command = "codex",
+        *,
+        model: str | None = None,
+        sandbox: Literal["read-only", "workspace-write", "danger-full-access"] = "workspace-write",
+        approval_policy: Literal["untrusted", "on-request", "never"] = "untrusted",
+        args: Sequence[str] = (),
+        timeout: Duration = "24h",
+        patience: Duration = "5m",
+    ) -> None:
+        """`timeout` bounds one process. `patience` is how long one is kept while the task waits for a person."""
+        for setting, value, choices in (
+            ("sandbox", sandbox, ("read-only", "workspace-write", "danger-full-access")),
+            ("approval_policy", approval_policy, ("untrusted", "on-request", "never")),
+        ):
+            if value not in choices:
+                raise ConfigError(f"{setting} is {value!r:.100}. Give one of: {', '.join(choices)}.")
+        options = {
+            "model": model,
+            "sandbox": sandbox,
+            "approval_policy": approval_policy,
+            "args": strings(args, "args"),
+        }
+        super().__init__(command, timeout, patience, **options)
+
+
+def _output_of(item: Json) -> str:
+    if item["type"] == "commandExecution" and item.get("exitCode") is not None:
+        return f"{item.get('aggregatedOutput') or ''}[exit status {item['exitCode']}]"
+    found = item.get("error") or item.get("result")
+    return json.dumps(found, ensure_ascii=False) if found else str(item.get("status") or "completed")
+
+
+def _explained(error: str) -> str:
+    advice = ""
+    if "no rollout found" in error:
+        advice = " The session is on another machine's disk, or was deleted. Retry the task where it began."
+    elif any(sign in error.lower() for sign in ("401", "unauthorized", "api_key", "api key", "log in")):
+        advice = " Log in by running `codex login` as the worker's user, or set its key. Then retry the task."
+    return f"Codex failed: {error[:1000].rstrip('.')}.{advice}"

@@ -1,0 +1,179 @@
+"""What the real programs cannot be made to do on demand."""
+
+import json
+import sys
+
+import pytest
+
+from perdure import Agent, Runtime
+from perdure.engines import ClaudeCode, Codex
+from perdure.engines.programs import claude_messages, talk
+
+from support.programs import ROOT, eventually
+from support.running import at_rest, run
+
+RESULT, EXIT = {"type": "result", "subtype": "success", "result": "done"}, {"exit": 0}
+SPAWNED = {
+    "type": "system",
+    "subtype": "task_started",
+    "task_id": "a1",
+    "task_type": "local_agent",
+    "description": "dig",
+}
+
+
+@pytest.fixture
+def playing(tmp_path):
+    def agent(engine, *starts, **options):
+        (tmp_path / "script").write_text(json.dumps(starts))
+        command = [sys.executable, str(ROOT / "tests/support/stand_in.py")]
+        return Agent("a", engine=engine(command, **options), folder=tmp_path)
+
+    claude_messages.limit_bytes.cache_clear()
+    yield agent
+    claude_messages.limit_bytes.cache_clear()
+
+
+def notified(status):
+    return {"type": "system", "subtype": "task_notification", "task_id": "a1", "status": status}
+
+
+def stats(**counts):
+    return RESULT | {"subagent_stats": counts}
+
+
+@pytest.mark.parametrize(
+    ("steps", "error"),
+    [
+        (["not JSON", [1], {"type": "novel"}, {"type": "assistant"}, RESULT], None),
+        ([SPAWNED, RESULT | {"result": "early"}, notified("completed"), stats(spawned=1, completed=1)], None),
+        ([SPAWNED | {"task_type": "local_bash"}, notified("stopped"), RESULT], None),
+        ([SPAWNED, RESULT], "'dig' (a1) ended as unfinished"),
+        ([SPAWNED, notified("failed"), RESULT], "'dig' (a1) ended as failed"),
+        ([SPAWNED, RESULT, notified("stopped")], "'dig' (a1) ended as stopped"),
+        ([SPAWNED, {"type": "system", "task_id": "a1", "patch": {"status": "killed"}}, RESULT], "ended as killed"),
+        ([stats(spawned=1, killed={"system": 1})], "killed by the system: 1"),
+        ([stats(spawned=2, completed=1)], "unaccounted for: 1"),
+        ([RESULT | {"is_error": True, "result": "API Error"}], "API Error"),
+        ([], "no result (exit status 0). Its standard error ends: its last words"),
+    ],
+)
+async def test_claude_code_s_verdict_at_exit_0(playing, sqlite, steps, error):
+    task = await run(playing(ClaudeCode, [*steps, EXIT]), sqlite)
+    assert (task["reason"], task["result"]) == (("runtime_error", None) if error else (None, "done"))
+    assert (error or "") in (task["error"] or "")
+
+
+def transcript(size, spelling="tool_use_result", **changes):
+    task = {"isRawTranscript": True, "output": "汉" * size, "result": "汉" * size} | changes
+    return {
+        "type": "user",
+        "message": {"content": [{"type": "tool_result", "tool_use_id": "c"}]},
+        spelling: {"task": task},
+    }
+
+
+@pytest.mark.parametrize(
+    ("message", "fits"),
+    [
+        ({"type": "novel", "text": "汉" * 320}, True),  # escaped, it has twice the bytes
+        ({"type": "novel", "text": "汉" * 340}, False),
+        (transcript(500), True),
+        (transcript(500, "toolUseResult"), True),
+        (transcript(500, result="other"), False),
+        (transcript(500, isRawTranscript=False), False),
+        (transcript(500) | {"more": "x" * 1000}, False),
+    ],
+)
+async def test_the_message_limit_counts_utf_8_bytes_without_the_duplicate(playing, sqlite, monkeypatch, message, fits):
+    monkeypatch.setenv(claude_messages.VARIABLE, "1000")
+    task = await run(playing(ClaudeCode, [message, RESULT]), sqlite)
+    assert task["result"] == "done" if fits else claude_messages.VARIABLE in task["error"]
+
+
+def test_under_the_limit_everything_is_kept(playing):
+    claude_messages.fit(message := transcript(5), 10**9)
+    assert message == transcript(5)
+
+
+async def test_the_raw_cap_holds_even_for_a_duplicate(playing, sqlite):
+    task = await run(playing(ClaudeCode, [transcript(0, output="x" * 2**25, result="x" * 2**25), RESULT]), sqlite)
+    assert "67,108,864 bytes" in task["error"]
+
+
+@pytest.mark.parametrize("value", ["", " ", "ten", "0", "-1", "67108865", "1.5"])
+def test_a_bad_limit_is_warned_of_once_and_gives_the_default(playing, monkeypatch, caplog, value):
+    monkeypatch.setenv(claude_messages.VARIABLE, value)
+    assert claude_messages.limit_bytes() == claude_messages.limit_bytes() == 10 * 2**20 and len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("engine", [ClaudeCode, Codex])
+async def test_a_program_that_is_silent_from_the_start(playing, sqlite, monkeypatch, engine):
+    monkeypatch.setattr(talk, "SILENT_S", 0.3)
+    assert "said nothing" in (await run(playing(engine, []), sqlite))["error"]
+
+
+def opened(method):
+    return [
+        *({"await": "initialize"}, {"id": "initialize", "result": {}}),
+        *({"await": method}, {"id": method, "result": {"thread": {"id": "root"}}}, {"await": "turn/start"}),
+    ]
+
+
+def said(text, thread="root", **more):
+    item = {"type": "agentMessage", "id": text, "text": text, **more}
+    return {"method": "item/completed", "params": {"threadId": thread, "item": item}}
+
+
+def ended(thread="root", status="completed"):
+    return {"method": "turn/completed", "params": {"threadId": thread, "turn": {"status": status}}}
+
+
+def asks(thread):
+    questions = [{"id": "q", "question": "Which?", "options": [{"label": "red"}]}]
+    return {
+        "id": 0,
+        "method": "item/tool/requestUserInput",
+        "params": {"threadId": thread, "itemId": "i", "questions": questions},
+    }
+
+
+ASYNC = {"delivery": "async", "questions": [{"title": "Which?", "options": ["red"]}]}
+
+
+@pytest.mark.parametrize("way", ["send", "answer"])
+async def test_an_asynchronous_question_outlasts_the_turn_and_a_restart(playing, sqlite, tmp_path, way):
+    first = [*opened("thread/start"), said("A question.", **ASYNC), said("so far"), ended()]
+    agent = playing(Codex, first, [*opened("thread/resume"), said("done"), ended()], sandbox="read-only")
+    waiting = await run(agent, sqlite)
+    assert (waiting["status"], waiting["requests"][0]["options"]) == ("WAITING_USER", ["red"])
+    async with Runtime([agent], db=sqlite) as runtime:
+        await getattr(task := runtime.task(waiting["id"]), way)("blue")
+        assert not await runtime.inbox() and await task.result() == "done"
+    resume, turn = (json.loads(line)["params"] for line in (tmp_path / "heard").read_text().splitlines()[-2:])
+    assert (resume["sandbox"], resume["approvalPolicy"], turn["input"][0]["text"]) == ("read-only", "untrusted", "blue")
+
+
+async def test_a_child_thread_s_question_or_ending_changes_nothing(playing, sqlite):
+    child = [said("Its question.", "child", **ASYNC), asks("child"), {"await": "answers"}, ended("child", "failed")]
+    task = await run(
+        playing(Codex, [*opened("thread/start"), *child, said("done"), said("its", "child"), ended()]), sqlite
+    )
+    assert task["result"] == "done" and "request_opened" not in [event["type"] for event in task["events"]]
+
+
+async def test_a_program_is_let_go_when_its_patience_ends_and_the_answer_is_kept(playing, sqlite, tmp_path):
+    first = [*opened("thread/start"), said("Asking."), asks("root")]
+    second = [*opened("thread/resume"), asks("root"), {"await": "answers"}, said("done"), ended()]
+    async with Runtime([playing(Codex, first, second, patience=0.2)], db=sqlite) as runtime:
+        await (task := await runtime.submit("a", "go")).wait()
+
+        async def is_let_go():
+            return (await task.show())["worker"] is None
+
+        await eventually(is_let_go)
+        await task.answer("blue")
+        assert (await at_rest(task))["result"] == "done"
+    assert json.loads((tmp_path / "heard").read_text().splitlines()[-1])["result"] == {
+        "answers": {"q": {"answers": ["blue"]}}
+    }
