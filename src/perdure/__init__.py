@@ -15,6 +15,7 @@ from perdure.core.errors import (
     TaskCancelled,
     TaskFailed,
 )
+from perdure.engines.function import TaskContext
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import NOT_HAPPENED, Tool, tool
@@ -33,6 +34,7 @@ __all__ = [
     "StoreError",
     "Task",
     "TaskCancelled",
+    "TaskContext",
     "TaskFailed",
     "Tool",
     "ToolContext",

@@ -1,7 +1,8 @@
 """An agent: a model, its tools and its settings, under a name that tasks refer to."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, get_args
 
 import msgspec
@@ -11,13 +12,15 @@ from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.messages import Thinking
 from perdure.core.settings import Mode, RecoveryPolicy, Settings
-from perdure.engines import ClaudeCode, Codex
+from perdure.engines import ClaudeCode, Codex, PydanticAI
+from perdure.engines.function import Function, TaskContext
 from perdure.engines.orchestrator import Orchestrator
 from perdure.engines.orchestrator.offer import RESERVED
 from perdure.engines.programs.engine import Program
 from perdure.models.names import named, restored
 from perdure.models.protocol import Model
 from perdure.runtime.agent import Engine
+from perdure.runtime.children import MAX_DEPTH
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
 
@@ -32,7 +35,9 @@ class Agent:
         model: str | Model | None = None,
         instructions: str = "",
         tools: Iterable[Callable[..., Any] | Toolset] = (),
-        engine: Engine | None = None,
+        delegates: Iterable["Agent"] = (),
+        sleep: bool = False,
+        engine: Engine | Callable[[TaskContext], Awaitable[Any]] | None = None,
         mode: Mode = "build",
         recovery: RecoveryPolicy = "auto",
         references: bool = False,
@@ -55,15 +60,20 @@ class Agent:
         """A task keeps the settings that its agent had when it was submitted. docs/agents.md describes each."""
         self.name = checks.name(name, "The agent's name")
         self.concurrency = None if concurrency is None else checks.whole(concurrency, "concurrency", 1)
-        self.tools, self.toolsets = _sorted_out(name, tools)
+        self.delegates: Mapping[str, Agent] = by_name(delegates)
+        self._depth: int = max((each._depth + 1 for each in self.delegates.values()), default=0)
+        if self._depth > MAX_DEPTH:
+            raise ConfigError(f"Agent {name} has delegates {self._depth} deep. The limit is {MAX_DEPTH}.")
+        reserved = RESERVED | {word for word, is_on in (("sleep", sleep), ("delegate", self.delegates)) if is_on}
+        self.tools, self.toolsets = _sorted_out(name, tools, reserved)
         self._model, self._fallback = _as_model(model, "model"), _as_model(fallback_model, "fallback_model")
         self._engine = _as_engine(engine)
-        if isinstance(self._engine, Program):
-            if model or fallback_model or self.tools or self.toolsets:
-                raise ConfigError(
-                    f"Agent {name} runs {self._engine.name}, which has its own model and tools. Give it none."
-                )
-            folder = folder or "."
+        has_parts = model or fallback_model or self.tools or self.toolsets or self.delegates or sleep
+        if isinstance(self._engine, Program | PydanticAI) and has_parts:
+            raise ConfigError(
+                f"Agent {name} runs {self._engine.name}, which has its own model and tools. Give it none."
+            )
+        folder = folder or ("." if isinstance(self._engine, Program) else None)
         self._restored: dict[bytes, Model] = {}
         if not isinstance(instructions, str):
             raise ConfigError(f"instructions is {instructions!r:.100}. Give a string.")
@@ -73,6 +83,8 @@ class Agent:
             instructions=instructions,
             tools=tuple(self.tools),
             toolsets=tuple(self.toolsets),
+            delegates=tuple(self.delegates),
+            sleep=checks.flag(sleep, "sleep"),
             mode=checks.choice(mode, "mode", get_args(Mode)),
             recovery=checks.choice(recovery, "recovery", get_args(RecoveryPolicy)),
             references=checks.flag(references, "references"),
@@ -118,11 +130,13 @@ class Agent:
         return self._restored[key]
 
     def _snapshot(self, mode: str | None = None) -> Settings:
-        models = [model for model in (self._model, self._fallback) if model is not None]
         is_orchestrated = self._engine.name == Orchestrator.name
         if self._model is None and is_orchestrated:
             raise ConfigError(f'Agent {self.name} has no model. Give it one, as in model="anthropic:NAME".')
-        for model in models if self._settings.max_cost_usd is not None else ():
+        for delegate in self.delegates.values():
+            delegate._snapshot()
+        parts = (it for each in self._family() for it in (each._model, each._fallback))
+        for model in filter(None, parts) if self._settings.max_cost_usd is not None else ():
             if not model.has_price:
                 raise ConfigError(
                     f"Agent {self.name} has max_cost_usd, but the price of {model.name} is unknown. "
@@ -140,8 +154,11 @@ class Agent:
             fallback_options=self._fallback.options() if self._fallback else {},
         )
 
+    def _family(self) -> list["Agent"]:
+        return [self, *(each for delegate in self.delegates.values() for each in delegate._family())]
+
     def _check_keys(self) -> None:
-        for model in filter(None, (self._model, self._fallback)):
+        for model in filter(None, (it for each in self._family() for it in (each._model, each._fallback))):
             model.check()
 
     async def _close(self) -> None:
@@ -164,18 +181,20 @@ def _as_engine(engine: object) -> Engine:
         return Orchestrator()
     if isinstance(engine, Engine) and not isinstance(engine, type):
         return engine
+    if inspect.iscoroutinefunction(engine):
+        return Function(engine)
     raise ConfigError(f"engine is {engine!r:.100}. Give an engine from perdure.engines, or an async function.")
 
 
-def _sorted_out(agent: str, given: object) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
+def _sorted_out(agent: str, given: object, reserved: set[str]) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
     if not isinstance(given, Iterable) or isinstance(given, str):
         raise ConfigError(f"tools is {given!r:.100}. Give a list, as in tools=[refund].")
     tools: dict[str, Tool] = {}
     toolsets: dict[str, Toolset] = {}
     for each in given:
         part = each if isinstance(each, Toolset) else as_tool(each)
-        if part.name in tools or part.name in toolsets or part.name in RESERVED:
-            owner = "is one of Perdure's own" if part.name in RESERVED else "is used twice"
+        if part.name in tools or part.name in toolsets or part.name in reserved:
+            owner = "is one of Perdure's own" if part.name in reserved else "is used twice"
             raise ConfigError(
                 f'Agent {agent} has a tool whose name, {part.name}, {owner}. Rename it: @tool(name="...").'
             )
@@ -184,3 +203,13 @@ def _sorted_out(agent: str, given: object) -> tuple[Mapping[str, Tool], Mapping[
         else:
             toolsets[part.name] = part
     return tools, toolsets
+
+
+def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
+    found: dict[str, Agent] = {}
+    for agent in [agents] if isinstance(agents, Agent | str) else agents:
+        if not isinstance(agent, Agent):
+            raise ConfigError(f"{agent!r:.100} is not an Agent. Give a list of them.")
+        if found.setdefault(agent.name, agent) is not agent:
+            raise ConfigError(f"Two agents are named {agent.name}. Give each a name of its own.")
+    return found

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime
+from perdure.api.schedules import Schedules
 from perdure.api.task import Task
 from perdure.core.errors import StoreError
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class _Blocking:
     """Has the public methods of its target, each of which blocks until it is done."""
 
-    def __init__(self, target: Runtime | Task, portal: "BlockingPortal") -> None:
+    def __init__(self, target: Runtime | Task | Schedules, portal: "BlockingPortal") -> None:
         self._target = target
         self._portal = portal
 
@@ -34,7 +35,7 @@ class _Blocking:
             raise AttributeError(name)
         member = getattr(self._target, name)
         if not inspect.ismethod(member):
-            return member
+            return _Blocking(member, self._portal) if isinstance(member, Schedules) else member
 
         @wraps(member)
         def call(*args: Any, **kwargs: Any) -> Any:

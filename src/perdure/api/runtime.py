@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from perdure.api import checks
-from perdure.api.agent import Agent
+from perdure.api.agent import Agent, by_name
+from perdure.api.schedules import Schedules
 from perdure.api.task import Task
 from perdure.core import secrets
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, StoreError
 from perdure.core.events import TaskCreated
+from perdure.core.moments import Moment, timestamp
 from perdure.core.status import Status
 from perdure.core.views import Json, Row, iso, row_json
-from perdure.runtime import cleanup, controls
+from perdure.runtime import cleanup, creation
 from perdure.runtime.archive import import_file
 from perdure.runtime.worker import Limits, Worker
 from perdure.store import tasks, workers
@@ -44,7 +46,8 @@ class Runtime:
         metrics: int | str | None = None,
     ) -> None:
         """Use it with `async with`. Leaving the block lets running calls finish, and hands their tasks back."""
-        self._agents = _by_name(agents)
+        self._agents = by_name([each for agent in by_name(agents).values() for each in agent._family()])
+        self.schedules = Schedules(self)
         self._db = db
         self._has_worker = worker
         self._limits = Limits(
@@ -110,13 +113,15 @@ class Runtime:
         key: str | None = None,
         user: str | None = None,
         mode: str | None = None,
+        at: Moment | None = None,
     ) -> Task:
-        """Store a task. The same `key`, for the same `user`, gives the same task."""
+        """Store a task, to start now or `at` a time. The same `key`, for the same `user`, gives the same task."""
         found = self._agent(agent)
         created = TaskCreated(
             found.name, checks.text(prompt, "prompt"), found._snapshot(mode), checks.label(user, "user")
         )
-        task = await controls.submit(self._store, self._chance, created, checks.label(key, "key"))
+        created.start_at = None if at is None else timestamp(at, self._store.now(), "at")
+        task = await creation.submit(self._store, self._chance, created, checks.label(key, "key"))
         return Task(self, task, is_whole=True)
 
     def task(self, id: str) -> Task:
@@ -226,13 +231,3 @@ def _retention_s(value: Duration) -> float:
     if isinstance(value, str) and value.strip().replace(".", "").isdigit():  # 30 is more likely days than seconds
         raise ConfigError(f"retention is {value!r}, with no unit. Say which, as in {value.strip()}d.")
     return seconds(value, "retention")
-
-
-def _by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
-    found: dict[str, Agent] = {}
-    for agent in [agents] if isinstance(agents, Agent | str) else agents:
-        if not isinstance(agent, Agent):
-            raise ConfigError(f"{agent!r:.100} is not an Agent. Write Runtime([agent], db=...).")
-        if found.setdefault(agent.name, agent) is not agent:
-            raise ConfigError(f"Two agents are named {agent.name}. Give each a name of its own.")
-    return found

@@ -7,14 +7,17 @@ from contextlib import aclosing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from perdure.api import checks
-from perdure.core.errors import ConfigError, NotFound, Quarantined, TaskCancelled, TaskFailed
-from perdure.core.events import Decision, Record
+from perdure.core.errors import ConfigError, NotFound, Quarantined, Refused, TaskCancelled, TaskFailed
+from perdure.core.events import Decision, Record, Relation, TaskCreated
 from perdure.core.status import ENDED, Status
 from perdure.core.views import Json, Row, event_json, row_json, task_json
-from perdure.runtime import archive, cleanup, controls
+from perdure.models.names import named
+from perdure.runtime import archive, cleanup, controls, creation
 from perdure.runtime.feed import PAGE, feed
-from perdure.runtime.log import TaskLog, records
+from perdure.runtime.log import TaskLog, records, state_at
 from perdure.store import tasks
 
 if TYPE_CHECKING:
@@ -101,9 +104,24 @@ class Task:
         return await self.show()
 
     async def send(self, text: str, *, steer: bool = False) -> "Task":
-        """Queue a message for when the current answer ends or, to steer, for the next turn."""
-        await controls.send(self._store, await self._whole_id(), checks.text(text, "message"), steer, self._by)
+        """Queue a message for when the current answer ends or, to steer, for the next turn.
+
+        Gives the task that will read it: this one, or a follow-up if this one has completed or was cancelled.
+        """
+        text = checks.text(text, "message")
+        try:
+            await controls.send(self._store, await self._whole_id(), text, steer, self._by)
+        except Refused:
+            if (row := await self._row()).status not in (Status.COMPLETED, Status.CANCELLED):
+                raise
+            return await self._go_on("follow_up", row.seq, text, None)
         return self
+
+    async def fork(self, prompt: str | None = None, *, at_seq: int | None = None, model: str | None = None) -> "Task":
+        """A new task that sees this one's events up to `at_seq`, or all of them. `model` is provider:name."""
+        row = await self._row()
+        seq = row.seq if at_seq is None else checks.whole(at_seq, f"The seq to fork task {row.id} at", 1, row.seq)
+        return await self._go_on("fork", seq, "" if prompt is None else checks.text(prompt, "prompt"), model)
 
     async def approve(self, note: str | None = None, *, request: str | None = None) -> Json:
         return await self._settle(request, "approve", note)
@@ -120,13 +138,27 @@ class Task:
         return await self._settle(request, "happened" if checks.flag(happened, "happened") else "not_happened", note)
 
     async def delete(self) -> None:
-        """Delete a task that has ended, with its log."""
+        """Delete a task that has ended, with its log and its children."""
         await cleanup.delete(self._store, await self._whole_id())
 
     async def export(self, file: str | os.PathLike[str]) -> Json:
         """Write a copy to a JSON file. Running both the task and its copy repeats their effects."""
         await archive.export(self._store, await self._whole_id(), Path(file).expanduser())
         return await self.show()
+
+    async def _go_on(self, relation: Relation, seq: int, prompt: str, model: str | None) -> "Task":
+        parent = await state_at(self._store, self.id, seq)
+        settings = parent.settings
+        if relation == "fork" and settings.engine_options.get("can_fork") is False:
+            raise Refused(f"Task {self.id} runs on {settings.engine}, which cannot be forked. Send it a follow-up.")
+        if model is not None:
+            chosen = named(model)
+            if settings.model is None or (settings.max_cost_usd is not None and not chosen.has_price):
+                raise ConfigError(f"Task {self.id} has no model to replace, or a money budget and {model} no price.")
+            settings = msgspec.structs.replace(settings, model=chosen.name, model_options=chosen.options())
+        created = TaskCreated(parent.agent, prompt, settings, parent.user, self.id, relation, seq)
+        task = await creation.submit(self._store, self._runtime._chance, created, parent=parent)
+        return Task(self._runtime, task, is_whole=True, by=self._by)
 
     async def _settle(self, request: str | None, decision: Decision, text: str | None) -> Json:
         has_text = decision == "answer" or (text or "").strip()

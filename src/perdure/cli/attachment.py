@@ -16,6 +16,7 @@ from perdure.core.status import ENDED, WORKING
 from perdure.core.views import Json, row_json
 from perdure.runtime import controls
 from perdure.runtime.feed import feed
+from perdure.store import kin, tasks
 from perdure.tools.futures import first
 
 REPLAYED = 100  # of the events from before
@@ -64,16 +65,28 @@ class Attachment:
 
     async def _follow(self) -> None:
         while True:
-            await first(self._show_feed(), self._task._until(is_at_rest))
+            await first(self._show_feed(), self._task._until(is_at_rest), self._until_a_child_asks())
             task = row_json(await self._task._row())
             await self._show_feed(until=task["seq"])
             self._progress.hush()
-            if is_at_rest(task) and (task["status"] in ENDED or not self._is_interactive):
+            if task["status"] in ENDED:
+                return
+            if not is_at_rest(task):
+                task = next(iter(await self._asking_children()), task)
+            if is_at_rest(task) and not self._is_interactive:
                 return
             try:
                 await first(self._prompt(task), self._changed(task))
             except EOFError:
                 return
+
+    async def _asking_children(self) -> list[Json]:
+        rows = await self._task._store.read(lambda it: tasks.get_many(it, kin.descendants(it, self._task.id)))
+        return [task for task in map(row_json, rows) if task["requests"] and is_at_rest(task)]
+
+    async def _until_a_child_asks(self) -> None:
+        while not await self._asking_children():
+            await asyncio.sleep(0.5)
 
     async def _show_feed(self, until: int | None = None) -> None:
         if until is not None and until <= self._shown:
@@ -101,14 +114,14 @@ class Attachment:
             say()
             raise
         with suppress(Refused):  # someone else was first, as the next line will say
-            await asyncio.shield(self._task._settle(request["id"], decision, text))
+            await asyncio.shield(self._runtime.task(task["id"])._settle(request["id"], decision, text))
 
     async def _changed(self, task: Json) -> None:
         def has_changed(now: Json) -> bool:
             return (now["status"], now["requests"][:1]) != (task["status"], task["requests"][:1])
 
         with self._task._store.watch.of(task["id"]) as watched:
-            while not has_changed(now := row_json(await self._task._row())):
+            while not has_changed(now := row_json(await self._runtime.task(task["id"])._row())):
                 await watched.until(lambda: watched.mark.seq > now["seq"])
 
     def _on_signal(self, number: int) -> None:
@@ -141,7 +154,7 @@ class Attachment:
             tell((f"Task {task['id']} is FAILED ({task['reason']}): {task['error']}", "red"))
         elif state != "COMPLETED":
             tell(f"Task {task['id']} is {state}.")
-        for request in task["requests"]:
+        for request in [it for each in (task, *await self._asking_children()) for it in each["requests"]]:
             for line in () if self._is_interactive or self._options.json else describe.request_lines(request):
                 tell(*line)
             tell(describe.ways_to_settle(self._options, request, len(task["requests"]) > 1))

@@ -8,8 +8,8 @@ from typer import Argument, Option
 from perdure.api.runtime import Runtime
 from perdure.api.task import Task
 from perdure.cli import describe
-from perdure.cli.output import note, say, say_json, status
-from perdure.cli.program import Id, Options, command, text_from
+from perdure.cli.output import local, note, say, say_json, status
+from perdure.cli.program import Id, Options, command, given, text_from
 from perdure.core.errors import ConfigError, StopTimeout
 from perdure.core.views import Json
 
@@ -57,6 +57,19 @@ async def send(
         await report(options, runtime, await receiver.show(), is_new=receiver.id != task.id)
 
 
+@command(shows="db json model")
+async def fork(
+    options: Options,
+    id: Id,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="What the fork is told first.")] = None,
+    at_seq: Annotated[int | None, Option(metavar="SEQ", help="The last event that it sees. [the latest]")] = None,
+) -> None:
+    """Start a new task from any point of another, and print its id."""
+    async with options.runtime() as runtime:
+        task = await runtime.task(id).fork(prompt and text_from(prompt), at_seq=at_seq, model=given("model"))
+        await report(options, runtime, await task.show(), is_new=True)
+
+
 @command()
 async def approve(options: Options, id: Id, note: Note = None, request: Request = None) -> None:
     """Approve a call, a plan or a spec."""
@@ -99,6 +112,8 @@ async def report(options: Options, runtime: Runtime, task: Json, *, is_new: bool
         say(task["id"])
     else:
         say(f"Task {task['id']} is ", status(task["status"]), ".")
+    if is_new and task["wake_at"]:
+        note(f"It starts at {local(task['wake_at'])}.")
     if step := await describe.next_step(options, runtime, task):
         note(step)
 

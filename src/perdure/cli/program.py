@@ -57,7 +57,7 @@ _HELP = {
     "db": "A SQLite file or a postgresql:// URL. [PERDURE_DB, or .perdure/perdure.db]",
     "json": "Print JSON.",
     "app": "A Python file or module whose top-level Agents are used. [PERDURE_APP, or the built-in agent]",
-    "model": "PROVIDER:NAME, for the built-in agent. [PERDURE_MODEL]",
+    "model": "PROVIDER:NAME, for the built-in agent or a fork. [PERDURE_MODEL]",
     "engine": "claude-code or codex, for the built-in agent. [PERDURE_ENGINE]",
     "mcp": "An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]",
     "heartbeat": "Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]",
@@ -90,6 +90,11 @@ def command(
         return function
 
     return register
+
+
+def given(name: str) -> str | None:
+    """A setting, only if it was typed on this command line."""
+    return _given.get(name)
 
 
 def text_from(argument: str) -> str:

@@ -114,7 +114,9 @@ def _remark(event: e.Event) -> str | None:
         case e.RetryStarted():
             return f"Retrying at {local(iso(event.wake_at) or '')}." if event.wake_at else "Retrying."
         case e.Parked():
-            return f"Waiting until {local(iso(event.wake_at) or '')}: {event.why}."
+            return f"Waiting{f' until {local(at)}' if (at := iso(event.wake_at)) else ''}: {event.why}."
+        case e.ChildStarted():
+            return f"Started task {event.child}."
         case e.FailureHandled() if event.move in _MOVES:
             return f"{one_line(event.error, 200).rstrip('.')}; {_MOVES[event.move]}."
         case e.ContextCompressed():

@@ -56,12 +56,13 @@ async def submit(
     key: Key = None,
     user: User = None,
     yes: Yes = False,
+    at: Annotated[str | None, Option(metavar="TIME", help="When to start: 2h, 09:00 or 2027-03-04T09:00Z.")] = None,
 ) -> None:
     """Store a task for a worker to run, and print its id."""
     agents = apps.agents_of(options, yes=yes)
     name, text = apps.chosen(options, agents, agent), text_from(prompt)
     async with options.runtime(agents) as runtime:
-        task = await runtime.submit(name, text, key=key, user=user, mode=mode)
+        task = await runtime.submit(name, text, key=key, user=user, mode=mode, at=at)
         await report(options, runtime, await task.show(), is_new=True)
 
 

@@ -11,13 +11,14 @@ from typer import Argument, Option, Typer
 
 from perdure.api import checks
 from perdure.api.runtime import Runtime
+from perdure.api.schedules import Schedules
 from perdure.cli import apps
 from perdure.cli.output import local, note, say, say_json, table
 from perdure.cli.program import Options, command, program
 from perdure.cli.running import WORKING, Concurrency, UserConcurrency, stop_on_signal
 from perdure.core.errors import ConfigError, NotFound
 from perdure.core.views import Json, iso
-from perdure.runtime.controls import new_id
+from perdure.runtime.creation import new_id
 from perdure.store import tokens
 
 Port = Annotated[int, Option(help="The port; 0 takes any that is free.")]
@@ -41,6 +42,7 @@ async def serve(
 
     limits = {"concurrency": concurrency, "user_concurrency": user_concurrency}
     runtime = options.runtime(apps.agents_of(options), worker=not no_worker, **limits)
+    runtime.schedules = Schedules(runtime, pins_settings=options.app is None)
     stopping = stop_on_signal(runtime)
     with listening(host.strip("[] ") or "127.0.0.1", port) as listener:
         async with runtime, announced(runtime, listener):

@@ -30,6 +30,7 @@ Decision = Literal["approve", "reject", "answer", "happened", "not_happened", "e
 Stage = Literal[
     "work", "review", "draft", "redraft", "between", "step", "check", "rework", "stuck", "stopped", "summary"
 ]
+Relation = Literal["follow_up", "fork", "child"]
 NoteKind = Literal["resume", "retry", "loop", "correction"]
 
 
@@ -54,6 +55,10 @@ class TaskCreated(Event, tag="task_created"):
     prompt: str
     config: Settings
     user: str | None = None
+    parent: str | None = None
+    relation: Relation | None = None
+    parent_seq: int | None = None  # it sees the parent's events up to this one
+    start_at: float | None = None
 
 
 class Planning(Event, tag="planning"):
@@ -113,8 +118,9 @@ class PauseRequested(Event, tag="pause_requested"):
 
 
 class Parked(Event, tag="parked"):
-    wake_at: float
+    wake_at: float | None  # None: until its children have ended
     why: str
+    wakes_after: int | None = None  # a steering message with a higher number ends the wait
 
 
 class Woke(Event, tag="woke"):
@@ -227,6 +233,11 @@ class ToolCallStarted(Event, tag="tool_call_started"):
     operation: str
     effect: Effect
     arguments: str | None = None  # set where references were filled in
+
+
+class ChildStarted(Event, tag="child_started"):
+    operation: str
+    child: str
 
 
 class ToolCallInterrupted(Event, tag="tool_call_interrupted"):

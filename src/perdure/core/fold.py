@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from perdure.core import events as e
 from perdure.core.codec import BadLog
 from perdure.core.conversation import Conversation
-from perdure.core.effects import Effect
 from perdure.core.events import Outcome
+from perdure.core.lineage import inherit
 from perdure.core.notes import task_state
 from perdure.core.operations import OPEN, Operation, Request
 from perdure.core.state import ON_THE_CLOCK, State, Step
@@ -22,16 +22,21 @@ _Rule = Callable[[State, E, float], None]
 _RULES: dict[type[e.Event], _Rule[Any]] = {}
 
 
-def begin(task: str, event: e.Event, at: float) -> State:
+def begin(task: str, event: e.Event, at: float, parent: State | None = None) -> State:
+    """`parent` is the state at the event's `parent_seq`, if it has one."""
     if not isinstance(event, e.TaskCreated):
         raise BadLog("it does not begin with task_created")
     title = shorten(next(iter(event.prompt.strip().splitlines()), "").strip(), TITLE_CHARACTERS)
     title = title.replace("\0", "\ufffd")  # it goes into a text column
     conversation = Conversation(event.config.max_context_tokens)
-    conversation.say("user", event.prompt)
-    return State(
-        task, event.agent, event.user, event.prompt, title, event.config, at, at, conversation, status_since=at
-    )
+    state = State(task, event.agent, event.user, event.prompt, title, event.config, at, at, conversation)
+    state.parent, state.relation, state.status_since = event.parent, event.relation, at
+    state.start_at = state.wake_at = event.start_at
+    if parent is not None:
+        inherit(state, parent)
+    if event.prompt:
+        state.conversation.say("user", event.prompt)
+    return state
 
 
 def apply(state: State, event: e.Event, at: float) -> None:
@@ -51,7 +56,8 @@ def _move(state: State, status: Status, at: float) -> None:
         raise BadLog(f"a task cannot go from {state.status} to {status}")
     if state.status in ON_THE_CLOCK:
         state.worked_s += at - state.status_since
-    state.status, state.status_since, state.wake_at = status, at, None
+    state.status, state.status_since, state.parked = status, at, None
+    state.wake_at = state.start_at if status in WORKING and (state.start_at or 0) > at else None
     if status not in WORKING and status is not Status.RECOVERING:
         state.pause_requested = False
     if status in (Status.CANCELLING, Status.CANCELLED, Status.COMPLETED):
@@ -108,12 +114,20 @@ def _pause_requested(state: State, event: e.PauseRequested, at: float) -> None:
 
 @_on(e.Parked)
 def _parked(state: State, event: e.Parked, at: float) -> None:
-    state.wake_at = event.wake_at
+    state.wake_at, state.parked = event.wake_at, event
+    if event.wakes_after is not None:
+        state.recent_turns = []  # to look again after a sleep is no loop
+    _wake_if_steered(state)
+
+
+def _wake_if_steered(state: State) -> None:
+    if state.parked and state.parked.wakes_after is not None and state.is_steered(state.parked.wakes_after):
+        state.wake_at = state.parked = None
 
 
 @_on(e.Woke)
 def _woke(state: State, event: e.Woke, at: float) -> None:
-    state.wake_at = None
+    state.wake_at = state.parked = None
 
 
 @_on(e.RequestOpened)
@@ -136,7 +150,7 @@ def _request_settled(state: State, event: e.RequestSettled, at: float) -> None:
         return
     doubt = state.doubts.pop(request.opened.about, None)
     if doubt is None or doubt.status is not Outcome.UNKNOWN:  # its real result came first
-        state.conversation.show_result(state.operations[request.opened.about])
+        state.conversation.show_result(state.find(request.opened.about))
         return
     doubt.interruption = None
     if event.decision == "happened":
@@ -148,6 +162,10 @@ def _request_settled(state: State, event: e.RequestSettled, at: float) -> None:
         doubt.status = Outcome.NOT_STARTED
     else:
         doubt.status, doubt.output = Outcome.FAILED, "A person confirmed that it did not happen."
+    if doubt.id == request.opened.operation:  # its engine has waited for this
+        doubt.told = (
+            e.ToolCallFinished(doubt.id, doubt.status, doubt.output or "") if event.decision == "happened" else None
+        )
     state.conversation.show_result(doubt)
 
 
@@ -190,6 +208,7 @@ def _note_added(state: State, event: e.NoteAdded, at: float) -> None:
 def _message_queued(state: State, event: e.MessageQueued, at: float) -> None:
     state.queue[event.message] = event
     state.messages_sent = event.message
+    _wake_if_steered(state)
 
 
 @_on(e.MessageDelivered)
@@ -243,6 +262,14 @@ def _tool_call_started(state: State, event: e.ToolCallStarted, at: float) -> Non
     operation.attempts += 1
 
 
+@_on(e.ChildStarted)
+def _child_started(state: State, event: e.ChildStarted, at: float) -> None:
+    operation = state.operations[event.operation]
+    operation.status, operation.started_at, operation.attempts = Outcome.RUNNING, at, 1
+    state.children[event.operation], state.parked = event.child, None
+    state.children_started += 1
+
+
 @_on(e.ToolCallInterrupted)
 def _tool_call_interrupted(state: State, event: e.ToolCallInterrupted, at: float) -> None:
     operation = state.operations[event.operation]
@@ -261,12 +288,9 @@ def _tool_call_finished(state: State, event: e.ToolCallFinished, at: float) -> N
             state.doubts.pop(operation.id, None)
         return
     operation.finished_at = operation.finished_at or at
-    state.conversation.show_result(operation)
-    state.doubts.pop(event.same_as or "", None)
+    state.finish(event)
     if event.outcome is not Outcome.UNKNOWN:
         state.crashes = 0
-    elif operation.effect is Effect.UNSAFE:
-        state.doubts[operation.id] = operation
 
 
 # Plans

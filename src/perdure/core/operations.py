@@ -6,7 +6,14 @@ from typing import Any
 import msgspec
 
 from perdure.core.effects import Effect
-from perdure.core.events import Outcome, RequestKind, RequestOpened, RequestSettled, ToolCallInterrupted
+from perdure.core.events import (
+    Outcome,
+    RequestKind,
+    RequestOpened,
+    RequestSettled,
+    ToolCallFinished,
+    ToolCallInterrupted,
+)
 
 OPEN = frozenset({Outcome.NOT_STARTED, Outcome.RUNNING})
 
@@ -34,6 +41,7 @@ class Operation(msgspec.Struct, gc=False):
     finished_at: float | None = None
     interruption: ToolCallInterrupted | None = None  # of the latest attempt
     requests: tuple[Request, ...] = ()
+    told: ToolCallFinished | None = None  # the result that its engine went on from
 
     @property
     def may_be_alive(self) -> bool:
@@ -54,3 +62,16 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         return _decode_object(text)
     except (msgspec.DecodeError, RecursionError):
         return None
+
+
+def given_up(operation: Operation, cause: str) -> ToolCallFinished:
+    """The result of a call that began, and of which no more will be found out."""
+    if operation.effect in (Effect.READ, None):
+        return ToolCallFinished(operation.id, Outcome.FAILED, f"The call did not finish: {cause}.")
+    advice = (
+        "It is safe to repeat."
+        if operation.effect is Effect.IDEMPOTENT
+        else "Verify what happened before you do anything that depends on it, and do not simply repeat it."
+    )
+    text = f"The outcome of this call is UNKNOWN: {cause}. It may or may not have taken effect. {advice}"
+    return ToolCallFinished(operation.id, Outcome.UNKNOWN, text)

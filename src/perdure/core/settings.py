@@ -20,6 +20,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     instructions: str = ""
     tools: tuple[str, ...] = ()
     toolsets: tuple[str, ...] = ()
+    delegates: tuple[str, ...] = ()
+    sleep: bool = False
     mode: Mode = "build"
     recovery: RecoveryPolicy = "auto"
     temperature: float | None = None

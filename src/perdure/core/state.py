@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.core.conversation import Conversation
-from perdure.core.events import Failed, MessageQueued, Stage, StepStatus
+from perdure.core.effects import Effect
+from perdure.core.events import Failed, MessageQueued, Outcome, Parked, Relation, Stage, StepStatus, ToolCallFinished
 from perdure.core.messages import Usage
 from perdure.core.operations import OPEN, Operation, Request
 from perdure.core.settings import Settings
@@ -31,12 +32,16 @@ class State:
     created_at: float
     updated_at: float
     conversation: Conversation
+    parent: str | None = None
+    relation: Relation | None = None
+    start_at: float | None = None
     seq: int = 1
 
     status: Status = Status.PENDING
     status_since: float = 0
     worked_s: float = 0  # up to `status_since`
     wake_at: float | None = None
+    parked: Parked | None = None
     pause_requested: bool = False
     result: Any = None
     failure: Failed | None = None
@@ -49,6 +54,9 @@ class State:
     crashes: int = 0  # since the last progress
 
     operations: dict[str, Operation] = field(default_factory=dict)
+    inherited: dict[str, Operation] = field(default_factory=dict)  # from the tasks that it goes on from
+    children: dict[str, str] = field(default_factory=dict)  # those that have not ended, by operation
+    children_started: int = 0
     call_ids: set[str] = field(default_factory=set)
     batch: list[Operation] = field(default_factory=list)  # the calls of the stage's latest turn
     doubts: dict[str, Operation] = field(default_factory=dict)  # unsafe calls that the model last heard were UNKNOWN
@@ -92,8 +100,24 @@ class State:
             return None
         return self.status_since + self.settings.timeout - self.worked_s
 
+    @property
+    def awaits_children(self) -> bool:
+        return bool(self.children) and self.parked is not None
+
+    def is_steered(self, after: int) -> bool:
+        return any(message.steer and number > after for number, message in self.queue.items())
+
     def find(self, operation: str) -> Operation:
-        return self.operations[operation]
+        return self.operations.get(operation) or self.inherited[operation]
+
+    def finish(self, result: ToolCallFinished) -> None:
+        operation = self.operations[result.operation]
+        operation.status, operation.output, operation.told = result.outcome, result.output, result
+        self.conversation.show_result(operation)
+        self.doubts.pop(result.same_as or "", None)
+        self.children.pop(operation.id, None)
+        if result.outcome is Outcome.UNKNOWN and operation.effect is Effect.UNSAFE:
+            self.doubts[operation.id] = operation
 
     def request_id(self) -> str:
         """The id that the next request gets."""

@@ -1,7 +1,8 @@
 """A task as lists and people see it: the summary that the store's index keeps, and the public JSON."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -69,7 +70,8 @@ class Row(Struct):
 def index_of(state: State) -> Index:
     ended = state.status in ENDED
     asking = bool(state.open_requests) and not ended
-    ready_at = (state.wake_at or state.created_at) if state.status in CLAIMABLE and not asking else None
+    is_ready = state.status in CLAIMABLE and not asking and not state.awaits_children
+    ready_at = (state.wake_at or state.created_at) if is_ready else None
     expires_at = state.deadline
     if asking:
         deadlines = [expires_at, *(request.opened.expires_at for request in state.open_requests.values())]
@@ -142,8 +144,9 @@ def row_json(row: Row) -> Json:
 
 def task_json(row: Row, state: State) -> Json:
     """A task in full."""
-    older = islice(state.operations.values(), max(0, len(state.operations) - JOURNAL_LENGTH))
+    older: Iterable[Operation] = islice(state.operations.values(), max(0, len(state.operations) - JOURNAL_LENGTH))
     latest = list(islice(reversed(state.operations.values()), JOURNAL_LENGTH))[::-1]
+    older = chain((each for name, each in state.doubts.items() if name in state.inherited), older)
     unresolved = [each for each in older if each.status in (Outcome.RUNNING, Outcome.UNKNOWN)]
     summary = msgspec.json.encode(summary_of(state))
     return {

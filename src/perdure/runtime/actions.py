@@ -4,9 +4,13 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from perdure.core.events import Outcome, RequestSettled, ToolCallFinished
+from perdure.core.durations import seconds
+from perdure.core.errors import ConfigError
+from perdure.core.events import EngineNoted, Outcome, RequestSettled, ToolCallFinished
+from perdure.core.moments import timestamp
 from perdure.core.operations import Operation
 from perdure.core.text import head_within
+from perdure.core.views import iso
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import Arguments, Tool, tool
@@ -51,6 +55,28 @@ def answer_in(decision: RequestSettled) -> str:
     if decision.decision == "reject":
         raise ToolError("The person declined to answer." + (f" Their note: {decision.text}" if decision.text else ""))
     return decision.text or ""
+
+
+@Action
+def sleep(run: Run, call: Operation, duration: str | None = None, until: str | None = None) -> str:
+    """Wait, at no cost: for a duration such as 90s, 2h or 3d, or until an ISO 8601 time. A message may wake you."""
+    state, now = run.state, run.now()
+    sleeper, wake_at, heard = state.memory.get("sleep") or (None, 0, 0)
+    if sleeper != call.id:
+        if bool(duration) == bool(until):
+            raise ToolError("Give either a duration or until.")
+        try:
+            wake_at = now + seconds(duration, "duration") if duration else timestamp(until or "", now, "until")
+        except ConfigError as error:
+            raise ToolError(f"{error} It is now {iso(now)}.") from None
+        heard = heard if str(sleeper).startswith(state.id) else 0
+        run.stage(EngineNoted({"sleep": [call.id, wake_at, heard]}))
+    if state.is_steered(heard):
+        run.stage(EngineNoted({"sleep": [call.id, wake_at, state.messages_sent]}))  # a message wakes once
+        return f"A message woke you early. It is now {iso(now)}."
+    if wake_at > now:
+        run.park(wake_at, "it sleeps", wakes_after=heard)
+    return f"It is now {iso(now)}."
 
 
 @Action

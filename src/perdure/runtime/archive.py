@@ -14,14 +14,14 @@ from msgspec import Meta, Struct
 from perdure.core import codec
 from perdure.core.codec import BadLog
 from perdure.core.errors import ConfigError, Refused
-from perdure.core.events import Event
+from perdure.core.events import Event, TaskCreated
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
 from perdure.core.views import index_of
 from perdure.runtime import transitions
-from perdure.runtime.controls import new_row
-from perdure.runtime.log import TaskLog, applied, folded
-from perdure.store import tasks
+from perdure.runtime.creation import new_row
+from perdure.runtime.log import TaskLog, applied, folded_line, history_of
+from perdure.store import kin, tasks
 from perdure.store.dialect import Connection, StoredEvent
 from perdure.store.store import Store
 from perdure.store.tasks import NewTask
@@ -96,7 +96,7 @@ async def import_folder(store: Store, folder: Path) -> tuple[list[str], list[Con
 
 def _logs_for(connection: Connection, task: str) -> list[_Log]:
     logs = []
-    for name in tasks.family(connection, task):
+    for name in kin.family(connection, task):
         row, stored = tasks.get_with_events(connection, name)
         if row is not None:
             events = [_Event(it.seq, it.at, Status(it.status), it.version, json.loads(it.data)) for it in stored]
@@ -129,14 +129,17 @@ def _newer(path: Path) -> ConfigError:
 
 def _as_tasks(file: _File, now: float) -> Iterator[NewTask]:
     position = [log.id for log in file.logs].index(file.task)
-    for number, log in enumerate(file.logs):
-        stored = [
+    events = {
+        log.id: [
             StoredEvent(log.id, it.seq, it.at, it.status.value, it.version, msgspec.json.encode(it.event))
             for it in log.events
         ]
-        state = folded(log.id, log.seq, stored)
-        stored += [applied(state, event, now)[1] for event in _arriving(state, log.worker, number < position)]
-        yield NewTask(new_row(state), index_of(state), log.key, stored)
+        for log in file.logs
+    }
+    for number, log in enumerate(file.logs):
+        state = folded_line(history_of((log.id, log.seq, events[log.id]), lambda name, seq: events[name][:seq]))
+        added = [applied(state, event, now)[1] for event in _arriving(state, log.worker, number < position)]
+        yield NewTask(new_row(state), index_of(state), log.key, events[log.id] + added)
 
 
 def _arriving(state: State, worker: str | None, is_history: bool) -> Iterator[Event]:
@@ -153,6 +156,11 @@ def _insert(connection: Connection, path: Path, task: str, new: list[NewTask]) -
             name = each.row.id
             if tasks.get(connection, name, lock=True) and name == task:
                 raise Refused(f"Task {task} of {path} is in this store already. Nothing was imported.")
+            created = codec.decode(each.events[0].version, each.events[0].data)
+            if isinstance(created, TaskCreated) and created.parent and (seq := created.parent_seq):
+                theirs = next(it for it in new if it.row.id == created.parent).events[seq - 1]
+                if [it.at for it in tasks.events(connection, created.parent, seq - 1, seq)] != [theirs.at]:
+                    raise Refused(f"Task {name} builds on events that this store's task {created.parent} lacks.")
             if (holder := tasks.create(connection, [each])[0]) not in (None, name):
                 raise Refused(f"Task {holder} has the key of task {name} of {path}. Nothing was imported.")
 

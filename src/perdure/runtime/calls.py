@@ -7,7 +7,7 @@ from typing import Any
 from perdure.core import events as e
 from perdure.core.effects import Effect
 from perdure.core.events import Outcome
-from perdure.core.operations import Operation
+from perdure.core.operations import Operation, given_up
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.runtime import admission, tracing
@@ -15,7 +15,6 @@ from perdure.runtime.failures import CALL_RETRIES, backoff_s
 from perdure.runtime.log import Stopped
 from perdure.runtime.requests import settled
 from perdure.runtime.run import Run
-from perdure.runtime.transitions import given_up
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import describe, is_transient, may_have_acted
 from perdure.tools.tool import NOT_HAPPENED, Arguments, Tool

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perdure.core.errors import ConfigError, NotFound, PerdureError, Quarantined, Refused
 from perdure.runtime import archive
-from perdure.store import removal, tasks
+from perdure.store import kin, removal, tasks
 from perdure.store.dialect import Connection
 from perdure.store.removal import Kin
 from perdure.store.store import Store
@@ -40,7 +40,7 @@ async def delete(store: Store, task: str) -> None:
 
 def _delete_with_children(connection: Connection, task: str) -> None:
     with connection.transaction(exclusive="delete"):
-        rows = tasks.get_many(connection, [task, *tasks.descendants(connection, task)])
+        rows = tasks.get_many(connection, [task, *kin.descendants(connection, task)])
         for row in rows:
             if (row.finished_at is None or row.worker) and not row.quarantine:
                 raise Refused(f"Task {row.id} is {row.status}, so nothing was deleted. Cancel it first.")

@@ -1,48 +1,21 @@
 """What people do to tasks, from any process. Each control is an event, so it outlives whoever gave it."""
 
 import asyncio
-import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import msgspec
-
-from perdure.core import codec, fold
-from perdure.core.errors import StopTimeout
-from perdure.core.events import Decision, Event, TaskCreated
+from perdure.core.errors import Refused, StopTimeout
+from perdure.core.events import Decision, Event
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
-from perdure.core.views import Row, index_of, summary_of
-from perdure.runtime import requests, transitions
+from perdure.runtime import children, requests, transitions
 from perdure.runtime.log import TaskLog, amend
 from perdure.runtime.recovery import Recovery
 from perdure.store import tasks
-from perdure.store.dialect import StoredEvent
 from perdure.store.store import Store
-from perdure.store.tasks import Mark, NewTask
+from perdure.store.tasks import Mark
 
 STOP_S = 10.0
-ID_LENGTH = 12
-_ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"  # none that is easily taken for another
-
-
-def new_id(chance: random.Random) -> str:
-    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in chance.randbytes(ID_LENGTH))
-
-
-def new_row(state: State) -> Row:
-    index, summary = index_of(state), msgspec.json.encode(summary_of(state))
-    place = (state.id, state.agent, state.user, state.title, None, None, state.created_at)
-    return Row(*place, state.status.value, index.finished_at, state.seq, 0, None, None, summary)
-
-
-async def submit(store: Store, chance: random.Random, created: TaskCreated, key: str | None) -> str:
-    event, data = codec.storable(created)
-    while True:
-        state = fold.begin(new_id(chance), event, store.now())
-        stored = StoredEvent(state.id, 1, state.created_at, state.status.value, codec.EVENT_VERSION, data)
-        if task := await store.create(NewTask(new_row(state), index_of(state), key, [stored])):
-            return task
 
 
 async def pause(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:
@@ -54,6 +27,11 @@ async def pause(store: Store, task: str, by: str | None, wait_s: float = STOP_S)
 
 
 async def cancel(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:
+    if (row := await store.read(tasks.get, task)) and row.status == Status.FAILED:  # it has no way through CANCELLING
+        for child in (await TaskLog.load(store, task)).state.children.values():
+            with suppress(Refused):
+                await cancel(store, child, by, wait_s)
+        await children.sweep(store)
     log = await _control(store, task, lambda state, is_held: transitions.cancelling(state, is_held, by))
     if not await _takes_effect(log, lambda mark: mark.status != Status.CANCELLING, wait_s):
         raise StopTimeout(
@@ -101,9 +79,11 @@ async def _takes_effect(log: TaskLog, has: Callable[[Mark], bool], wait_s: float
     with log.store.watch.of(row.id, viewer=True) as watched, suppress(TimeoutError):
         async with asyncio.timeout(wait_s):
             while True:
+                while log.state.children and await children.sweep(log.store):
+                    pass
                 with suppress(TimeoutError):
                     async with asyncio.timeout(0.25):
                         await watched.until(lambda: watched.mark.seq >= row.seq and has(watched.mark))
                     return True
-                await recovery.sweep(only=row.worker)
+                await recovery.sweep(only=None if log.state.children else row.worker)
     return False

@@ -30,14 +30,14 @@ async def execute(run: Run) -> None:
             if _can_work(run):
                 await log.commit(lambda state: transitions.starting(state, run.now()))
                 verdict = await _run_engine(run)
-            elif run.state.status not in WORKING or run.state.wake_at or run.is_leaving:
+            elif run.state.status not in WORKING or run.state.wake_at or run.state.awaits_children or run.is_leaving:
                 await run.wait(lambda: _can_work(run) or not _lingers(run))
             await log.commit(partial(_ending, run, verdict), release=lambda: not (_can_work(run) or _lingers(run)))
 
 
 def _can_work(run: Run) -> bool:
     state = run.state
-    is_waiting = state.open_requests or (state.wake_at or 0) > run.now()
+    is_waiting = state.open_requests or state.awaits_children or (state.wake_at or 0) > run.now()
     return state.status in CLAIMABLE and not (is_waiting or state.pause_requested or run.is_leaving)
 
 

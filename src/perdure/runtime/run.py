@@ -97,9 +97,9 @@ class Run:
         self.stage(opening(self.state, self.now(), kind, text, **fields))
         raise Stopped
 
-    def park(self, wake_at: float, why: str) -> NoReturn:
+    def park(self, wake_at: float, why: str, wakes_after: int | None = None) -> NoReturn:
         """Let go of the task until then."""
-        self.stage(Parked(wake_at, why))
+        self.stage(Parked(wake_at, why, wakes_after))
         raise Stopped
 
     async def interruptibly(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from perdure.core import events as e
-from perdure.core.effects import Effect
 from perdure.core.errors import Refused
 from perdure.core.events import Event, Outcome
 from perdure.core.notes import resume_note, retry_note
-from perdure.core.operations import Operation
+from perdure.core.operations import Operation, given_up
 from perdure.core.state import State
 from perdure.core.status import ENDED, WORKING, Status
 from perdure.core.text import one_line
@@ -20,7 +19,7 @@ _BEFORE_WORK = (Status.PENDING, Status.RETRYING, Status.RECOVERING)
 
 
 def starting(state: State, now: float) -> Iterator[Event]:
-    if state.open_requests or (state.wake_at or now) > now:
+    if state.open_requests or state.awaits_children or (state.wake_at or now) > now:
         return
     if state.status is Status.PENDING and state.drafting:
         yield e.Planning()
@@ -69,6 +68,8 @@ def cancelling(state: State, is_held: bool, by: str | None) -> Iterator[Event]:
 
 
 def cancelled(state: State, *, unconfirmed: bool = False, by: str | None = None) -> Iterator[Event]:
+    if state.children and state.status is Status.CANCELLING:  # the last of them to end finishes the change
+        return
     for operation in _running(state):
         unconfirmed |= operation.interruption is None
         yield given_up(operation, "the task was cancelled")
@@ -136,19 +137,6 @@ def _applying_policy(state: State) -> Iterator[Event]:
         yield resume_note(state, "The task's worker was lost, and another has taken over.")
         if state.open_requests:
             yield from (e.Running(), e.WaitingUser())
-
-
-def given_up(operation: Operation, cause: str) -> e.ToolCallFinished:
-    """The result of a call that began, and of which no more will be found out."""
-    if operation.effect in (Effect.READ, None):
-        return e.ToolCallFinished(operation.id, Outcome.FAILED, f"The call did not finish: {cause}.")
-    advice = (
-        "It is safe to repeat."
-        if operation.effect is Effect.IDEMPOTENT
-        else "Verify what happened before you do anything that depends on it, and do not simply repeat it."
-    )
-    text = f"The outcome of this call is UNKNOWN: {cause}. It may or may not have taken effect. {advice}"
-    return e.ToolCallFinished(operation.id, Outcome.UNKNOWN, text)
 
 
 def awaits_recovery(state: State) -> str | None:

@@ -7,21 +7,21 @@ import random
 import re
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from perdure.core.errors import Refused, StoreError
 from perdure.core.views import Row
-from perdure.runtime import deadlines, fairness, tracing
+from perdure.runtime import children, deadlines, fairness, schedules, tracing
 from perdure.runtime.agent import AgentSpec
-from perdure.runtime.controls import new_id
+from perdure.runtime.creation import new_id
 from perdure.runtime.execution import execute
 from perdure.runtime.log import TaskLog
 from perdure.runtime.recovery import Recovery
 from perdure.runtime.run import Run, Shared
-from perdure.store import workers
+from perdure.store import kin, workers
 from perdure.store.dialect import Connection, Unavailable
 from perdure.store.store import Store
 from perdure.store.workers import Lane, WorkerRow
@@ -51,9 +51,8 @@ class Worker:
         chance: random.Random,
         *,
         only: str | None = None,
-        sweeps: Sequence[Callable[[], Awaitable[bool]]] = (),
     ) -> None:
-        """`only` keeps it to one task. Each of `sweeps` runs at every tick, and says whether it found work."""
+        """`only` keeps it to one task and its descendants."""
         host = re.sub(r"[^\w.-]", "", socket.gethostname())
         self.id = f"{host.partition('.')[0]}-{os.getpid()}-{new_id(chance)[:6]}"
         self._store = store
@@ -61,7 +60,6 @@ class Worker:
         self._limits = limits
         self._agent_limits = {name: agent.concurrency for name, agent in agents.items() if agent.concurrency}
         self._only = only
-        self._sweeps: list[Callable[[], Awaitable[bool]]] = [partial(deadlines.sweep, store), *sweeps]
         self._shared = Shared(chance)
         names = f"#{only}" if only else " ".join(agents)
         self._row = WorkerRow(self.id, host, os.getpid(), names, limits.concurrency, limits.lease_s, store.now())
@@ -151,7 +149,10 @@ class Worker:
         if self._recovery.load.get(self.id, 0) > len(self._held):  # the answer to a claim was lost
             for row in await self._store.read(workers.held_by, self.id):
                 self._begin(row)
-        found = [await sweep() for sweep in self._sweeps]
+        store, found = self._store, []
+        if await store.read(workers.has_chores, store.now()):
+            agents = {} if self._only else self._agents
+            found = [await deadlines.sweep(store), await children.sweep(store), await schedules.sweep(store, agents)]
         return any(found) or bool(self._recovery.suspects)
 
     async def _claim(self) -> float:
@@ -174,7 +175,7 @@ class Worker:
         return min(lanes.values(), default=float("inf"))
 
     def _look(self, connection: Connection) -> tuple[list[str] | None, dict[Lane, float], Counter[Lane]]:
-        only = None if self._only is None else [self._only]
+        only = None if self._only is None else [self._only, *kin.descendants(connection, self._only)]
         lanes = {lane: at for lane, at in workers.lanes(connection, only).items() if lane.agent in self._agents}
         is_limited = lanes and (self._agent_limits or self._limits.user_concurrency)
         return only, lanes, workers.busy_lanes(connection) if is_limited else Counter()

@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 from perdure.api.runtime import Runtime
 from perdure.core.errors import ConfigError
 from perdure.runtime.metrics import Metrics
-from perdure.server import problems, rooms, routes, shapes, sse
+from perdure.server import problems, rooms, routes, schedules, shapes, sse
 from perdure.server.access import Access
 from perdure.server.changes import Changes
 from perdure.server.gate import Gate, cookie_name, secret_of
@@ -82,7 +82,7 @@ def application(access: Access) -> FastAPI:
         "dependencies": [Depends(HTTPBearer(auto_error=False))],
         "responses": {"4XX": _PROBLEM, 503: _PROBLEM},
     }
-    for router in (routes.router, sse.router):
+    for router in (routes.router, sse.router, schedules.router):
         app.include_router(router, prefix="/v1", **documented)
     app.include_router(_guarded, **documented)
     app.include_router(rooms.router, prefix="/v1")

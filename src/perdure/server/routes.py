@@ -51,7 +51,7 @@ async def submit(body: shapes.Submission, access: TheAccess, caller: TheCaller) 
     """The same `key` gives the same task. Only an admin may name another `user`."""
     access.count_submission(caller)
     user = owner_for(caller, body.user)
-    task = await access.runtime.submit(body.agent, body.prompt, key=body.key, user=user, mode=body.mode)
+    task = await access.runtime.submit(body.agent, body.prompt, key=body.key, user=user, mode=body.mode, at=body.at)
     return reply(await task.show(), 201)
 
 
@@ -149,6 +149,15 @@ async def send(task: TheTask, body: shapes.Message, access: TheAccess, caller: T
     """Gives the task that will read it: this one, or a follow-up if this one has completed or was cancelled."""
     access.count_submission(caller)
     return reply(await (await task.send(body.text, steer=body.steer)).show())
+
+
+@router.post("/tasks/{id}/fork", response_model=shapes.Task)
+async def fork(task: TheTask, access: TheAccess, caller: TheCaller, body: shapes.Fork | None = None) -> Response:
+    """Gives the new task. Only an admin may choose another `model`."""
+    access.count_submission(caller)
+    if body and body.model and caller.owner is not None:
+        raise HTTPException(403, "Only an admin may choose a model, since the workers' keys pay for it.")
+    return reply(await (await task.fork(**dict(body or {}))).show())
 
 
 @router.post("/tasks/{id}/requests/{request}", response_model=shapes.Task)

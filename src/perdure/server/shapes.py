@@ -23,6 +23,23 @@ class Submission(_Body):
     key: str | None = None
     mode: str | None = None
     user: str | None = None
+    at: str | None = None
+
+
+class Timetable(_Body):
+    agent: str
+    prompt: str
+    cron: str
+    zone: str | None = None
+    name: str | None = None
+    mode: str | None = None
+    user: str | None = None
+
+
+class Fork(_Body):
+    prompt: str | None = None
+    at_seq: int | None = None
+    model: str | None = None
 
 
 class Message(_Body):

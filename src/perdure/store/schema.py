@@ -25,7 +25,8 @@ MIGRATIONS: list[str] = [
         epoch BIGINT NOT NULL,
         worker TEXT,
         quarantine TEXT,
-        summary BYTEA NOT NULL
+        summary BYTEA NOT NULL,
+        is_unreported BOOLEAN NOT NULL DEFAULT FALSE
     );
     CREATE UNIQUE INDEX perdure_tasks_key ON perdure_tasks (submit_key) WHERE submit_key IS NOT NULL;
     CREATE INDEX perdure_tasks_ready ON perdure_tasks (lane, ready_at) WHERE ready_at IS NOT NULL AND worker IS NULL;
@@ -36,6 +37,8 @@ MIGRATIONS: list[str] = [
     CREATE INDEX perdure_tasks_status ON perdure_tasks (status, created_at, id);
     CREATE INDEX perdure_tasks_owner ON perdure_tasks (owner, created_at, id) WHERE owner IS NOT NULL;
     CREATE INDEX perdure_tasks_parent ON perdure_tasks (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX perdure_tasks_unreported ON perdure_tasks (id)
+        WHERE is_unreported AND (finished_at IS NOT NULL OR quarantine IS NOT NULL);
     CREATE INDEX perdure_tasks_changed ON perdure_tasks (changed_at);
     CREATE TABLE perdure_events (
         task TEXT COLLATE "C" NOT NULL,
@@ -70,7 +73,20 @@ MIGRATIONS: list[str] = [
         is_admin BOOLEAN NOT NULL,
         created_at DOUBLE PRECISION NOT NULL,
         hash TEXT NOT NULL UNIQUE
-    )
+    );
+    CREATE TABLE perdure_schedules (
+        id TEXT PRIMARY KEY,
+        name TEXT,
+        agent TEXT NOT NULL,
+        owner TEXT,
+        cron TEXT NOT NULL,
+        zone TEXT NOT NULL,
+        submission BYTEA NOT NULL,
+        next_at DOUBLE PRECISION,
+        last_task TEXT,
+        skipped BIGINT NOT NULL
+    );
+    CREATE INDEX perdure_schedules_due ON perdure_schedules (next_at)
     """,
 ]
 

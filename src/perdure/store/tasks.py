@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from perdure.core.errors import NotFound, Refused
 from perdure.core.views import Index, Row
 from perdure.store.dialect import Append, Connection, StoredEvent
 
@@ -55,12 +56,18 @@ def create(connection: Connection, tasks: Sequence[NewTask]) -> list[str | None]
 
 def _create(connection: Connection, task: NewTask) -> str | None:
     row, index = task.row, task.index
+    if row.parent and len(task.events) == 1:  # the lock keeps a delete or a cancel of the parent from missing this task
+        parent = get(connection, row.parent, lock=True)
+        if parent is None and row.relation != "child":
+            raise NotFound(f"Task {row.parent} has just been deleted.")
+        if parent and row.relation == "child" and parent.status in ("CANCELLING", "CANCELLED"):
+            raise Refused(f"Task {row.parent} is {parent.status}, so it can start no child.")
     key = None if task.key is None else f"{row.user or ''}\n{task.key}"
     values = (*msgspec.structs.astuple(row), lane_of(row.agent, row.user), key, index.ready_at, index.expires_at)
     if connection.run(
-        f"INSERT INTO perdure_tasks ({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at) "
-        f"VALUES ({', '.join('?' * 20)}) ON CONFLICT DO NOTHING RETURNING id",
-        *(*values, index.asking, task.events[-1].at),
+        f"INSERT INTO perdure_tasks ({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at, is_unreported) "
+        f"VALUES ({', '.join('?' * 21)}) ON CONFLICT DO NOTHING RETURNING id",
+        *(*values, index.asking, task.events[-1].at, row.relation == "child"),
     ):
         connection.many(
             "INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", map(msgspec.structs.astuple, task.events)
@@ -163,19 +170,6 @@ def quarantine(connection: Connection, task: str, cause: str, now: float) -> Non
 def key_of(connection: Connection, task: str) -> str | None:
     found = connection.run("SELECT submit_key FROM perdure_tasks WHERE id = ? AND submit_key IS NOT NULL", task)
     return found[0][0].partition("\n")[2] if found else None
-
-
-def descendants(connection: Connection, task: str) -> list[str]:
-    """Its children, theirs and so on, the nearest first."""
-    found, level = [], [task]
-    while level:
-        rows = connection.run("SELECT id FROM perdure_tasks WHERE parent = ANY(?) AND relation = 'child'", level)
-        found += (level := [child for (child,) in rows])
-    return found
-
-
-def family(connection: Connection, task: str) -> list[str]:
-    return [task]
 
 
 def census(connection: Connection, now: float) -> tuple[dict[str, int], int, float | None]:

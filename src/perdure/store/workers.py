@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from perdure.core.views import Row
+from perdure.store import kin
 from perdure.store.dialect import Connection
 from perdure.store.tasks import COLUMNS, lane_of
 
@@ -69,6 +70,13 @@ def remove(connection: Connection, worker: str) -> None:
 def touch(connection: Connection) -> None:
     """A write that changes nothing: it returns only while others can write too."""
     connection.run("DELETE FROM perdure_workers WHERE id = ''")
+
+
+def has_chores(connection: Connection, now: float) -> bool:
+    """One cheap question for all the sweeps, since the answer is nearly always no."""
+    places = [f"perdure_tasks WHERE {it}" for it in ("expires_at <= ?", kin.UNREPORTED, kin.CANCELLING)]
+    exists = " OR ".join(f"EXISTS (SELECT 1 FROM {it})" for it in (*places, "perdure_schedules WHERE next_at <= ?"))
+    return bool(connection.run(f"SELECT {exists}", now, now)[0][0])
 
 
 def load(connection: Connection) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The calls of one turn: in order, up to the first that fails. Adjacent reads that are independent run side by side."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from perdure.core.events import Outcome, ToolCallFinished
 from perdure.core.operations import OPEN, Operation
 from perdure.core.state import State
 from perdure.engines.orchestrator import references
-from perdure.engines.orchestrator.offer import Offer
+from perdure.engines.orchestrator.offer import DELEGATE, Offer
+from perdure.runtime import children
 from perdure.runtime.calls import Call, not_run
 from perdure.runtime.run import Run
 from perdure.tools.futures import outlast
@@ -33,7 +34,7 @@ async def run_batch(run: Run, offer: Offer) -> None:
         operation = state.batch[position]
         if operation.status not in OPEN:
             continue
-        if why := _refusal(state, position):
+        if operation.id not in state.children and (why := _refusal(state, position)):
             run.stage(*[not_run(each, why) for each in state.batch[position:] if each.status in OPEN])
             return
         ready = _prepared(state, operation, offer)
@@ -41,6 +42,8 @@ async def run_batch(run: Run, offer: Offer) -> None:
             run.stage(not_run(operation, ready))
         elif action := offer.actions.get(operation.tool):
             action.perform(run, operation, ready.arguments)
+        elif operation.tool == DELEGATE and state.settings.delegates:
+            await children.delegate(run, list(_delegations(state, position, offer)))
         elif others := _companions(state, position, ready, offer):
             await _side_by_side(run, [ready, *others])
         else:
@@ -78,7 +81,7 @@ def _spent_s(finished: Sequence[Operation]) -> float:
 
 def _was_timed(operation: Operation) -> bool:
     was_in_doubt = operation.interruption is not None or operation.decision("unknown_outcome") is not None
-    return operation.took_s is not None and not was_in_doubt
+    return operation.took_s is not None and operation.effect is not None and not was_in_doubt
 
 
 def _prepared(state: State, operation: Operation, offer: Offer) -> _Ready | str:
@@ -93,6 +96,14 @@ def _prepared(state: State, operation: Operation, offer: Offer) -> _Ready | str:
         return _Ready(operation.id, tool, tool.validate(text))
     except BadArguments as error:
         return str(error)
+
+
+def _delegations(state: State, position: int, offer: Offer) -> Iterator[tuple[str, str, str]]:
+    for operation in state.batch[position:]:
+        depends = state.settings.references and max(references.needs(operation), default=-1) >= position
+        if operation.tool != DELEGATE or depends or isinstance(ready := _prepared(state, operation, offer), str):
+            return
+        yield operation.id, ready.arguments.values["agent"], ready.arguments.values["prompt"]
 
 
 def _companions(state: State, position: int, first: _Ready, offer: Offer) -> list[_Ready]:

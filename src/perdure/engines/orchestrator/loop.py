@@ -24,7 +24,7 @@ class Orchestrator:
         return {}
 
     async def run(self, run: Run) -> str:
-        offers = Offers(await run.tools())
+        offers = Offers(run, await run.tools())
         while True:
             if run.state.has_open_calls:
                 await run_batch(run, offers.at(run.state))

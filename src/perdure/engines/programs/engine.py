@@ -29,6 +29,7 @@ class Program:
             "command": strings([os.path.expanduser(words[0]), *words[1:]] if words else [""], "command"),
             "timeout": seconds(timeout, "timeout"),
             "patience": seconds(patience, "patience"),
+            "can_fork": False,  # a session cannot be cut back to an earlier event
             **options,
         }
 

@@ -11,7 +11,7 @@ from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
 from perdure.core.events import Outcome
 from perdure.core.messages import Usage
-from perdure.core.operations import Operation
+from perdure.core.operations import Operation, given_up
 from perdure.core.state import State
 from perdure.core.status import WORKING
 from perdure.core.text import one_line
@@ -22,7 +22,6 @@ from perdure.runtime.calls import succeeded
 from perdure.runtime.replies import check_budget
 from perdure.runtime.requests import opening
 from perdure.runtime.run import Run
-from perdure.runtime.transitions import given_up
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import MAX_NAME, Tool
 

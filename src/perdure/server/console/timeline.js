@@ -42,7 +42,7 @@ const MARKS = {
       ? ["warn", "The model went in circles, and was told to change course"]
       : ["", event.text.includes("was paused") && "Resumed"],
   warning: (event) => ["warn", event.text],
-  parked: (event) => ["", `Waiting until ${clock(event.wake_at)}: ${event.why}`],
+  parked: (event) => ["", `Waiting${event.wake_at ? ` until ${clock(event.wake_at)}` : ""}: ${event.why}`],
   paused: () => ["", "Paused"],
   cancelling: (event) => ["", `Stop requested${by(event)}`],
   cancelled: (event) =>
@@ -103,6 +103,8 @@ export class Timeline {
         return this.#turn(event);
       case "tool_call_added":
         return h("div", "message model", h("div", "calls", this.#call(event.call)));
+      case "child_started":
+        return h("div", "mark", "Started task ", h("a", { href: `/tasks/${event.child}` }, event.child));
       case "completed": {
         const isPlain = typeof event.result === "string";
         const text = isPlain ? event.result : JSON.stringify(event.result, null, 2);
@@ -157,7 +159,7 @@ export class Timeline {
     if (!row) return;
     if (event.type === "request_opened") fill(row.status, badge("WAITING_USER"));
     if (event.type === "tool_call_interrupted") fill(row.status, badge("UNKNOWN", "Interrupted"));
-    if (event.type === "tool_call_started") {
+    if (event.type === "tool_call_started" || event.type === "child_started") {
       row.startedAt = Date.parse(event.at);
       fill(row.status, badge("RUNNING"));
     }

@@ -1,0 +1,37 @@
+"""An existing Pydantic AI agent as an engine."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from perdure.core.errors import ConfigError, missing_extra
+from perdure.runtime.run import Run
+
+if TYPE_CHECKING:
+    from pydantic_ai.agent import AbstractAgent
+
+
+class PydanticAI:
+    name = "pydantic-ai"
+
+    def __init__(
+        self, agent: "AbstractAgent[Any, Any]", *, tools: Mapping[str, Mapping[str, Any]] | None = None, **options: Any
+    ) -> None:
+        """`tools` maps a tool's name to options of `tool`, and to its `reconcile` hook. The rest go to `agent.run`."""
+        if find_spec("pydantic_ai") is None:
+            raise missing_extra("A Pydantic AI agent", "pydantic-ai")
+        from pydantic_ai.agent import AbstractAgent
+
+        if not isinstance(agent, AbstractAgent):
+            raise ConfigError(f"{agent!r:.100} is not an agent of Pydantic AI.")
+        self._agent = agent
+        self._tools = tools or {}
+        self._options = options
+
+    def options(self) -> dict[str, Any]:
+        return {}
+
+    async def run(self, run: Run) -> Any:
+        from perdure.engines.pydantic_hooks import run_agent
+
+        return await run_agent(run, self._agent, self._tools, self._options)

@@ -1,0 +1,133 @@
+"""Child tasks: starting them, bringing their ends up to the parent, and taking a cancel down to them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from perdure.core import events as e
+from perdure.core.errors import NotFound, Refused
+from perdure.core.events import Outcome
+from perdure.core.settings import Settings
+from perdure.core.state import State
+from perdure.core.status import Status
+from perdure.core.text import one_line
+from perdure.core.views import Row
+from perdure.runtime import creation, transitions
+from perdure.runtime.calls import succeeded
+from perdure.runtime.log import Stopped, TaskLog, amend
+from perdure.runtime.replies import check_budget
+from perdure.runtime.run import Run
+from perdure.store import kin, tasks
+from perdure.store.store import Store
+
+MAX_DEPTH = 5
+MAX_AT_ONCE = 100
+MAX_CHILDREN = 1000
+
+
+async def delegate(run: Run, calls: Sequence[tuple[str, str, str]]) -> None:
+    """Start a child for each operation, agent and prompt, and let go of the task until all have ended."""
+
+    def starting(state: State) -> Iterator[e.Event]:
+        for operation, agent, prompt in calls:
+            if state.operations[operation].status is Outcome.NOT_STARTED:
+                if why := _refusal(run, agent, prompt):
+                    yield e.ToolCallFinished(operation, Outcome.FAILED, f"Not executed: {why}.")
+                else:
+                    yield e.ChildStarted(operation, creation.id_from(operation))
+
+    check_budget(run.state)
+    await run.decide(starting)
+    for operation, agent, prompt in calls:
+        state = run.state
+        if (child := state.children.get(operation)) and agent in run.agent.delegates:
+            settings = _within_budget(run.agent.delegates[agent]._snapshot(), state)
+            created = e.TaskCreated(agent, prompt, settings, state.user, state.id, "child")
+            with suppress(Refused):  # the parent has been cancelled
+                await run.log.store.create(creation.new_task(child, created, run.now()))  # its id makes it once only
+        elif child and not await run.log.store.read(tasks.get, child):
+            run.stage(
+                e.ToolCallFinished(operation, Outcome.FAILED, f"Not executed: there is no agent {agent} any more.")
+            )
+    if run.state.children:
+        run.stage(e.Parked(None, "its child tasks are at work"))
+        raise Stopped
+
+
+async def sweep(store: Store) -> bool:
+    """Say whether anything moved, since more may follow."""
+    ended, stopping = await store.read(lambda connection: (kin.unreported(connection), kin.cancelling(connection)))
+    for row in ended:
+        await _report(store, row)
+    return any([await _cancel_children(store, task) for task in stopping]) or bool(ended)
+
+
+async def _report(store: Store, row: Row) -> None:
+    child = None
+    with suppress(Refused):
+        child = (await TaskLog.load(store, row.id)).state
+    with suppress(Refused):
+        await amend(store, row.parent or "", partial(_hearing_of, row.id, child))
+    await store.write(kin.mark_reported, row.id)
+
+
+def _hearing_of(name: str, child: State | None, state: State, row: Row) -> Iterator[e.Event]:
+    for operation in [operation for operation, each in state.children.items() if each == name]:
+        if child is None:
+            yield e.ToolCallFinished(operation, Outcome.FAILED, f"Task {name} never began, or cannot be read.")
+            continue
+        if any(each.may_be_alive for each in child.operations.values()):
+            yield e.ToolCallInterrupted(operation, f"a call of task {name} may still be running", False)
+        yield e.UsageAdded(child.usage)
+        yield _result(operation, child)
+    if state.status is Status.CANCELLING and row.worker is None:
+        yield from transitions.cancelled(state)
+
+
+def _result(operation: str, child: State) -> e.ToolCallFinished:
+    if child.status is Status.COMPLETED:
+        return succeeded(operation, child.result if isinstance(child.result, str) else json.dumps(child.result))
+    how = f"failed ({child.failure.reason}): {child.failure.error}" if child.failure else "was cancelled."
+    acted = [it for it in child.operations.values() if it.attempts and it.effect != "read"][-20:]
+    calls = "".join(f"\n{it.status}: {it.tool}({one_line(it.arguments, 80)})" for it in acted)
+    return e.ToolCallFinished(operation, Outcome.FAILED, f"Task {child.id} {how}" + f" Its calls:{calls}" * bool(calls))
+
+
+async def _cancel_children(store: Store, task: str) -> bool:
+    has_moved = False
+    with suppress(Refused):
+        for child in (await TaskLog.load(store, task)).state.children.values():
+            try:
+                await amend(
+                    store, child, lambda state, row: transitions.cancelling(state, row.worker is not None, task)
+                )
+                has_moved = True
+            except NotFound:  # and none is made once its parent is CANCELLING
+                await amend(store, task, partial(_hearing_of, child, None))
+            except Refused:  # it has ended, or is on its way there
+                pass
+    return has_moved
+
+
+def _refusal(run: Run, agent: str, prompt: str) -> str | None:
+    state = run.state
+    if agent not in state.settings.delegates or agent not in run.agent.delegates:
+        return f"there is no agent {agent[:80]!r}. The agents are: {', '.join(state.settings.delegates) or 'none'}"
+    if len(state.children) >= MAX_AT_ONCE or state.children_started >= MAX_CHILDREN:
+        return f"a task may have {MAX_AT_ONCE} children at once, and {MAX_CHILDREN} in all"
+    return None if prompt.strip() else "the prompt is empty"
+
+
+def _within_budget(child: Settings, parent: State) -> Settings:
+    """The children that run together share what their parent has left."""
+    limits, used, shares = parent.settings, parent.usage, len(parent.children)
+    if limits.max_total_tokens is not None:
+        tokens = max((limits.max_total_tokens - used.input_tokens - used.output_tokens) // shares, 1)
+        child = msgspec.structs.replace(child, max_total_tokens=min(tokens, child.max_total_tokens or tokens))
+    if limits.max_cost_usd is not None:
+        usd = max((limits.max_cost_usd - (used.cost_usd or 0)) / shares, 1e-6)
+        child = msgspec.structs.replace(child, max_cost_usd=min(usd, child.max_cost_usd or usd))
+    return child

@@ -1,0 +1,53 @@
+"""New tasks, and their ids."""
+
+import hashlib
+import random
+
+import msgspec
+
+from perdure.core import codec, fold
+from perdure.core.events import TaskCreated
+from perdure.core.state import State
+from perdure.core.views import Row, index_of, summary_of
+from perdure.store.dialect import StoredEvent
+from perdure.store.store import Store
+from perdure.store.tasks import NewTask
+
+ID_LENGTH = 12
+_ID_LETTERS = "23456789abcdefghjkmnpqrstuvwxyz"  # none that is easily taken for another
+
+
+def new_id(chance: random.Random) -> str:
+    return _spelled(chance.randbytes(ID_LENGTH))
+
+
+def id_from(cause: str) -> str:
+    """The same cause gives the same id, in any process."""
+    return _spelled(hashlib.sha256(cause.encode()).digest()[:ID_LENGTH])
+
+
+def new_row(state: State) -> Row:
+    place = (state.id, state.agent, state.user, state.title, state.parent, state.relation, state.created_at)
+    summary = msgspec.json.encode(summary_of(state))
+    return Row(*place, state.status.value, index_of(state).finished_at, state.seq, 0, None, None, summary)
+
+
+def new_task(
+    name: str, created: TaskCreated, now: float, key: str | None = None, parent: State | None = None
+) -> NewTask:
+    event, data = codec.storable(created)
+    state = fold.begin(name, event, now, parent)
+    stored = StoredEvent(name, 1, now, state.status.value, codec.EVENT_VERSION, data)
+    return NewTask(new_row(state), index_of(state), key, [stored])
+
+
+async def submit(
+    store: Store, chance: random.Random, created: TaskCreated, key: str | None = None, parent: State | None = None
+) -> str:
+    while not (task := await store.create(new_task(new_id(chance), created, store.now(), key, parent))):
+        pass  # the id was taken
+    return task
+
+
+def _spelled(data: bytes) -> str:
+    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in data)

@@ -1,0 +1,70 @@
+"""The statements on schedules."""
+
+from collections.abc import Sequence
+from itertools import starmap
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from perdure.store import tasks
+from perdure.store.dialect import Connection
+from perdure.store.tasks import NewTask
+
+
+class Schedule(Struct):
+    id: str
+    name: str | None
+    agent: str
+    user: str | None
+    cron: str
+    zone: str
+    order: bytes  # what each firing submits
+    next_at: float | None  # None while it is paused
+    last_task: str | None = None
+    skipped: int = 0
+
+
+def put(connection: Connection, schedule: Schedule) -> None:
+    """One that is declared again stays paused, and keeps a firing that is due, unless its times have changed."""
+    connection.run(
+        "INSERT INTO perdure_schedules AS s VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
+        "agent = excluded.agent, cron = excluded.cron, zone = excluded.zone, submission = excluded.submission, "
+        "next_at = CASE WHEN s.next_at IS NULL OR (s.cron = excluded.cron AND s.zone = excluded.zone) "
+        "THEN s.next_at ELSE excluded.next_at END",
+        *astuple(schedule),
+    )
+
+
+def every(connection: Connection, user: str | None) -> list[Schedule]:
+    mine, values = ("", []) if user is None else ("WHERE owner = ?", [user])
+    return list(starmap(Schedule, connection.run(f"SELECT * FROM perdure_schedules {mine} ORDER BY name, id", *values)))
+
+
+def due(connection: Connection, now: float, agents: Sequence[str]) -> list[Schedule]:
+    rows = connection.run(
+        "SELECT * FROM perdure_schedules WHERE next_at <= ? AND agent = ANY(?) LIMIT 100", now, agents
+    )
+    return list(starmap(Schedule, rows))
+
+
+def fire(connection: Connection, schedule: Schedule, task: NewTask | None, next_at: float | None) -> None:
+    """Only the caller that moves `next_at` on makes the task, in the same commit."""
+    with connection.transaction():
+        if connection.run(
+            "UPDATE perdure_schedules SET next_at = ? WHERE id = ? AND next_at = ? RETURNING id",
+            *(next_at, schedule.id, schedule.next_at),
+        ):
+            last = tasks.get(connection, schedule.last_task or "")
+            if task is None or (last and last.finished_at is None and not last.quarantine):
+                connection.run("UPDATE perdure_schedules SET skipped = skipped + 1 WHERE id = ?", schedule.id)
+            else:
+                tasks.create(connection, [task])
+                connection.run("UPDATE perdure_schedules SET last_task = ? WHERE id = ?", task.row.id, schedule.id)
+
+
+def set_next(connection: Connection, schedule: str, next_at: float | None) -> None:
+    connection.run("UPDATE perdure_schedules SET next_at = ? WHERE id = ?", next_at, schedule)
+
+
+def remove(connection: Connection, schedule: str) -> None:
+    connection.run("DELETE FROM perdure_schedules WHERE id = ?", schedule)
