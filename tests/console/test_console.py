@@ -183,6 +183,21 @@ def test_a_task_of_10000_events_opens_on_its_latest_and_pages_back(perdure, visi
     expect(page.locator(".call")).to_have_count(count + 100)
 
 
+def test_a_chain_is_one_conversation_and_any_turn_can_be_forked(perdure, visit):
+    perdure.model.script(Call("pay", invoice="1"), "Paid.", "Welcome.", "Forked.")
+    page = visit(server := perdure.serve(), f"/tasks/{server.client.submit()}")
+    shows(page, "Completed")
+    page.get_by_label("Message").fill("Thanks")
+    press(page, "Send")
+    expect(page.locator(".user .text, .markdown")).to_have_text(["go", "Paid.", "Thanks", "Welcome."])
+    page.locator(".fork").first.click()
+    page.get_by_label("New prompt").fill("Otherwise")
+    press(page.locator("dialog"), "Fork")
+    expect(page.locator(".user .text, .markdown")).to_have_text(["go", "Otherwise", "Forked."])
+    expect(page.locator(".call .badge")).to_have_text("Succeeded")
+    assert perdure.ledger() == ["pay 1"]
+
+
 def test_signing_in_and_the_list_s_filters(perdure, visit):
     page = visit(server := perdure.serve("--no-worker"), "/tasks")
     press(page, "Sign out")

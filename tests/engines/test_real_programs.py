@@ -163,3 +163,15 @@ def test_its_question_is_a_request_and_a_background_command_does_not_hold_the_en
     perdure("answer", task, "green")
     perdure.reaches(task, "COMPLETED")
     assert "green" in perdure.model.requests[1].text and not processes(perdure)
+
+
+def test_a_follow_up_has_the_conversation_in_a_session_of_its_own_and_a_fork_is_refused(perdure):
+    first = perdure.json("run", "the teapot")
+    for word in ("heron", "stork"):
+        before = len(perdure.model.requests)
+        done = perdure.json("attach", perdure.json("send", first["id"], word)["id"])
+        [request] = perdure.model.requests[before:]
+        assert all(it in request.text for it in ("the teapot", word)) and request.text.count("heron") <= 1
+        assert done["usage"]["input_tokens"] == len(request.raw) // 4
+        assert done["usage"]["cost_usd"] < 1.5 * first["usage"]["cost_usd"]
+    assert "heron" not in request.text and "follow-up" in perdure("fork", first["id"], status=3).stderr

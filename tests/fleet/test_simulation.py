@@ -16,7 +16,7 @@ from perdure.testing import Call
 
 from support.promises import Obstinate, Office, check_log, check_requests
 from support.running import log_of
-from support.simulation import World
+from support.simulation import START, World
 
 SEEDS = range(int(os.environ.get("PERDURE_SEEDS", 25)))
 SCRIPT = [
@@ -27,19 +27,21 @@ SCRIPT = [
     Call("pay", key="4"),
     "done",
 ]
+BOSS = [Call("sleep", duration="2s"), [Call("delegate", agent="a", prompt=part) for part in "12"], "done"]
 
 
 class Trial:
     def __init__(self, seed):
-        self.world = world = World(seed)
+        self.world = world = World(seed, START + 50)  # so that schedules fire among the faults
         self.chance, self.office = world.chance, Office(lambda: world.chance.random() ** 2)
         self.agent = Agent("a", model=Obstinate(SCRIPT, delay=0.2, record=True), tools=self.office.tools, concurrency=5)
+        self.boss = Agent("boss", model=Obstinate(BOSS), delegates=[self.agent], sleep=True)
         self.acknowledged, self.sent, self.trespasses, self.calm_at = {}, [], [], 0
         self.workers = [self.worker() for _ in range(3)]
         world.lost_answers, world.on_boundary = 0.03, self.on_boundary
 
     def worker(self):
-        return self.world.process([self.agent], self.chance.choice("ab"), heartbeat=1, lease=3, concurrency=3)
+        return self.world.process([self.boss], self.chance.choice("ab"), heartbeat=1, lease=3, concurrency=3)
 
     def on_boundary(self, process, append, is_stored):
         if hasattr(append, "epoch") and not is_stored:
@@ -62,8 +64,8 @@ class Trial:
         move = self.chance.choice(["pause", "resume", "resume", "send", "retry", "look", "look"] * 3 + ["cancel"])
         with suppress(Refused, StopTimeout):
             if move == "send":
-                await task.send(text := f"message {self.chance.random()}", steer=self.chance.random() < 0.5)
-                self.sent.append((task.id, text))
+                reader = await task.send(text := f"message {self.chance.random()}", steer=self.chance.random() < 0.5)
+                self.sent += [(task.id, text)] * (reader is task)
             elif move != "look":
                 await getattr(task, move)()
         self.acknowledged[task.id] = await log_of(task)
@@ -75,15 +77,16 @@ class Trial:
                 await self.office.decide(task, request)
 
     async def run(self):
-        client = await self.world.client([self.agent])
-        every = [await client.submit("a", "go", user=self.chance.choice("xy")) for _ in range(6)]
+        client = await self.world.client([self.boss])
+        every = [await client.submit(name, "go", user=self.chance.choice("xy")) for name in [*"aaaa", "boss", "boss"]]
+        await client.schedules.add("a", "scheduled", cron="1 8 * * *", zone="UTC")
         racing = []
         for _ in range(20):
             await asyncio.sleep(self.chance.random() * 2)
             self.fault()
             racing += [asyncio.create_task(self.control(task)) for task in [self.chance.choice(every)] * 2]
             await self.decide(self.chance.choice(every))
-        await asyncio.gather(*racing)
+        await asyncio.gather(*racing, asyncio.sleep(20))
         while open_tasks := [it for it in await client.tasks(limit=1000) if not it["finished_at"]]:
             await asyncio.sleep(1)
             for task in open_tasks:
@@ -100,8 +103,13 @@ def simulate(seed):
     assert not trial.trespasses, "a worker wrote to a task that it did not hold"
     assert not trial.office.repeated(), "a side effect was repeated"
     check_requests(trial.agent._model.requests)
+    assert sum(log[0]["prompt"] == "scheduled" for log in logs.values()) == 1
     for task, log in logs.items():
         check_log(log)
+        children = [it for it in logs if (logs[it][0]["parent"], logs[it][0]["relation"]) == (task, "child")]
+        assert set(children) <= {event["child"] for event in log if event["type"] == "child_started"}
+        for child in children if log[-1]["status"] != "FAILED" else ():
+            assert logs[child][-1]["at"] <= log[-1]["at"], "a child outlived its parent"
         assert log[: len(seen := trial.acknowledged.get(task, []))] == seen
         assert log[-1].get("reason") in (None, "crash_loop")
         if log[-1]["type"] == "cancelled" and not log[-1]["unconfirmed"]:

@@ -31,8 +31,10 @@ def test_another_user_s_task_is_on_no_route_stream_or_room(fleet):
         socket.say(type="watch")
         socket.hear("refresh")
         before = fleet.reaches(task := owner.submit("private"), "WAITING_USER")
+        schedule = owner.post("/v1/schedules", json={"agent": "clerk", "prompt": "private", "cron": "@yearly"}).json()
         for method, path in routes(server):
-            path, is_own = path.format(id=task, request="r1"), "{id}" not in path
+            target = schedule["id"] if "schedules" in path else task
+            path, is_own = path.format(id=target, request="r1"), "{id}" not in path
             body = BODY.get(path.rpartition("/")[2], {})
             assert Client(server.url, "wrong").request(method, path, json=body).status_code == 401
             response = other.request(method, path, json=body)
@@ -43,6 +45,8 @@ def test_another_user_s_task_is_on_no_route_stream_or_room(fleet):
             assert socket.hear("problem", "snapshot", "history", "status")["status"] == 404
         assert other.submit() == socket.hear("status")["task"]["id"]
     assert other.get("/v1/tasks?user=u1").status_code == 403
+    assert owner.post(f"/v1/tasks/{task}/fork", json={"model": "openai:m"}).status_code == 403
+    assert owner.get("/v1/schedules").json()["items"] == [schedule]
     assert server.client.task(task) == owner.task(task) == before
     owner.post(f"/v1/tasks/{task}/requests/r1", json={"decision": "reject"})
     assert [event["by"] for event in fleet.events(task) if event["type"] == "request_settled"] == ["u1"]

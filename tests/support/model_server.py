@@ -7,6 +7,9 @@ import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
+
 from perdure.models import Anthropic, OpenAI, OpenAIChat
 from perdure.testing import Call
 
@@ -105,6 +108,8 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.answer(request)
         if isinstance(reply, Refuses):
             return self.refuse(reply)
+        if wire == "chat" and not request.body.get("stream"):
+            return self.send_json(200, whole_chat(request.body["model"], events_of(wire, reply, self.server.ids, raw)))
         self.send_response(200)
         self.send_header("content-type", "text/event-stream")
         self.send_header("transfer-encoding", "chunked")
@@ -121,9 +126,13 @@ class Handler(BaseHTTPRequestHandler):
         return None
 
     def refuse(self, refusal):
-        body = json.dumps({"error": {"type": refusal.code, "code": refusal.code, "message": refusal.message}}).encode()
-        self.send_response(refusal.status)
-        for name, value in {"content-type": "application/json", "content-length": len(body), **refusal.headers}.items():
+        error = {"type": refusal.code, "code": refusal.code, "message": refusal.message}
+        self.send_json(refusal.status, {"error": error}, **refusal.headers)
+
+    def send_json(self, status, value, **headers):
+        body = json.dumps(value).encode()
+        self.send_response(status)
+        for name, value in {"content-type": "application/json", "content-length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
@@ -160,6 +169,14 @@ def chat(reply, calls, tokens, ids):
     yield delta("length" if reply.cut_off else "tool_calls" if calls else "stop")
     yield {"choices": [], "usage": {"prompt_tokens": tokens, "completion_tokens": 10}}
     yield "[DONE]"
+
+
+def whole_chat(name, events):
+    state = ChatCompletionStreamState()
+    for event in events[:-1]:
+        state.handle_chunk(ChatCompletionChunk.construct(**event | {"object": "chat.completion.chunk"}))
+    whole = state.current_completion_snapshot.to_dict(warnings=False)
+    return whole | {"id": "chat_1", "model": name, "created": 1, "usage": events[-2]["usage"] | {"total_tokens": 0}}
 
 
 def responses(reply, calls, tokens, ids):

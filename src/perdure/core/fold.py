@@ -55,7 +55,7 @@ def _move(state: State, status: Status, at: float) -> None:
     if not allows(state.status, status):
         raise BadLog(f"a task cannot go from {state.status} to {status}")
     if state.status in ON_THE_CLOCK:
-        state.worked_s += at - state.status_since
+        state.worked_s += max(at - state.clock_since, 0)
     state.status, state.status_since, state.parked = status, at, None
     state.wake_at = state.start_at if status in WORKING and (state.start_at or 0) > at else None
     if status not in WORKING and status is not Status.RECOVERING:

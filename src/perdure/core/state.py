@@ -98,7 +98,12 @@ class State:
         """When the task's time is up, if its clock is running."""
         if self.settings.timeout is None or self.status not in ON_THE_CLOCK:
             return None
-        return self.status_since + self.settings.timeout - self.worked_s
+        return self.clock_since + self.settings.timeout - self.worked_s
+
+    @property
+    def clock_since(self) -> float:
+        """A task that is resumed before its start is RUNNING, but has not begun."""
+        return max(self.status_since, self.start_at or 0)
 
     @property
     def awaits_children(self) -> bool:

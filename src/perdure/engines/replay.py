@@ -51,10 +51,8 @@ class Replay:
         self._failed: dict[BaseException, str] = {}
 
     def unread(self) -> list[str]:
-        state = self.run.state
-        return [it.message.text for it in state.conversation.entries if it.kind == "user"][
-            state.memory.get("read", 0) :
-        ]
+        said = [it.message.text for it in self.run.state.conversation.entries if it.kind == "user"]
+        return said[self.run.state.memory.get("read", 0) :]
 
     async def drive(self, code: Callable[[], Awaitable[object]]) -> Any:
         """A stop reaches the code as a cancellation, which no `except Exception` of its own can hide."""
@@ -72,9 +70,8 @@ class Replay:
         error = None if work.cancelled() else work.exception()
         if self._halt is not None:
             raise self._halt
-        if (
-            error is not None and error in self._failed
-        ):  # so that a retry makes the call again, and does not replay its failure
+        if error is not None and error in self._failed:
+            # So that a retry makes the call again, and does not replay its failure.
             run.stage(e.EngineNoted({"void": [*run.state.memory["void"], self._failed[error]]}))
             raise TaskFailed("runtime_error", f"{run.state.find(self._failed[error]).tool} failed: {error}")
         result = pydantic_core.to_jsonable_python(work.result(), inf_nan_mode="strings")
@@ -84,7 +81,7 @@ class Replay:
 
     @asynccontextmanager
     async def step(self, *calls: tuple[str, object]) -> AsyncIterator[list[Operation]]:
-        """Gives the operations of these tools and arguments. Steps run one at a time, so their order is always the same."""
+        """Gives the operations of these tools and arguments. Steps run one at a time, so that their order is fixed."""
         texts = [(tool, as_json(arguments, f"The arguments of {tool}")) for tool, arguments in calls]
         try:
             async with self._lock:
@@ -147,7 +144,7 @@ class Replay:
         recorded = self.run.state.find(self._recorded[-1][1])
         return TaskFailed(
             "runtime_error",
-            f"The code {what}, where the log has {recorded.tool}({one_line(recorded.arguments, 200)}) as {recorded.id}. "
+            f"The code {what}, where {recorded.id} is {recorded.tool}({one_line(recorded.arguments, 200)}). "
             "It has changed, or depends on the time or on chance. Mend it, and retry the task.",
         )
 

@@ -27,7 +27,8 @@ async def list_schedules(own: Own) -> Response:
 async def add_schedule(body: shapes.Timetable, own: Own, access: TheAccess, caller: TheCaller) -> Response:
     """Adding under the same `name` replaces the schedule."""
     access.count_submission(caller)
-    return reply(await own.add(**dict(body) | {"user": owner_for(caller, body.user)}), 201)
+    body.user = owner_for(caller, body.user)
+    return reply(await own.add(**dict(body)), 201)
 
 
 @router.post("/{id}/pause", response_model=dict[str, Any])

@@ -65,7 +65,8 @@ def _create(connection: Connection, task: NewTask) -> str | None:
     key = None if task.key is None else f"{row.user or ''}\n{task.key}"
     values = (*msgspec.structs.astuple(row), lane_of(row.agent, row.user), key, index.ready_at, index.expires_at)
     if connection.run(
-        f"INSERT INTO perdure_tasks ({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at, is_unreported) "
+        "INSERT INTO perdure_tasks "
+        f"({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at, is_unreported) "
         f"VALUES ({', '.join('?' * 21)}) ON CONFLICT DO NOTHING RETURNING id",
         *(*values, index.asking, task.events[-1].at, row.relation == "child"),
     ):

@@ -1,0 +1,91 @@
+"""Real Pydantic AI agents, through the real OpenAI SDK."""
+
+import pydantic_ai
+import pytest
+from pydantic import BaseModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from perdure import Agent, Runtime
+from perdure.engines import PydanticAI
+from perdure.testing import Call
+
+from support.model_server import KEY, Refuses
+from support.running import of_type, run
+
+
+class Receipt(BaseModel):
+    cents: int
+
+
+@pytest.fixture
+def theirs(model):
+    provider = OpenAIProvider(base_url=model.url, api_key=KEY)
+    provider.client.max_retries = 0
+    agent = pydantic_ai.Agent(OpenAIChatModel("gpt-4o", provider=provider), output_type=[Receipt, str], deps_type=list)
+
+    @agent.tool
+    def pay(ctx: pydantic_ai.RunContext[list], cents: int) -> dict:
+        if cents < 0:
+            raise pydantic_ai.ModelRetry("too little")
+        if cents > 100 and not ctx.tool_call_approved:
+            raise pydantic_ai.ApprovalRequired
+        ctx.deps.append(cents)
+        if cents == 13:
+            raise TimeoutError
+        return {"paid": cents}
+
+    @agent.tool(requires_approval=True)
+    async def refund(ctx: pydantic_ai.RunContext[list], cents: int) -> str:
+        ctx.deps.append(-cents)
+        return "refunded"
+
+    return agent
+
+
+async def test_replies_and_calls_go_through_the_log_and_the_output_is_typed(sqlite, model, theirs):
+    model.script(Call("pay", cents=-1), Call("pay", cents=5), Call("final_result", cents="5"), "welcome")
+    async with Runtime([Agent("a", engine=PydanticAI(theirs, deps=(ledger := [])))], db=sqlite) as runtime:
+        done = await (task := await runtime.submit("a", "pay the heron")).wait()
+        assert await (await task.send("thanks")).result() == "welcome"
+    assert (done["result"], ledger) == ({"cents": 5}, [5]) and done["usage"]["cost_usd"] > 0
+    assert [it["effect"] for it in done["operations"] if it["tool"] == "pay"] == ["unsafe"] * 2
+    assert all(text in model.requests[-1].text for text in ("heron", "too little", "paid", "thanks"))
+
+
+@pytest.mark.parametrize(
+    ("call", "tools"),
+    [(Call("refund", cents=5), {}), (Call("pay", cents=500), {}), (Call("pay", cents=5), {"pay": {"approval": True}})],
+)
+@pytest.mark.parametrize("is_approved", [True, False])
+async def test_each_way_to_ask_for_approval_waits_over_a_restart(sqlite, model, theirs, call, tools, is_approved):
+    model.script(Call("pay", cents=1) if not tools else Call("pay", cents="x"), call, "done")
+    agent = Agent("a", engine=PydanticAI(theirs, tools=tools, deps=(ledger := [])))
+    waiting, before = await run(agent, sqlite), list(ledger)
+    assert waiting["requests"][0]["arguments"] == call.arguments
+    async with Runtime([agent], db=sqlite) as runtime:
+        task = runtime.task(waiting["id"])
+        await (task.approve() if is_approved else task.reject("not today"))
+        assert await task.result() == "done"
+    assert len(model.requests) == 3 and len(ledger) == len(before) + is_approved
+    assert is_approved != ("not today" in model.requests[-1].text)
+
+
+@pytest.mark.parametrize("options", [{}, {"reconcile": lambda cents: f"found {cents}"}])
+async def test_an_interrupted_call_is_reconciled_or_its_repeat_is_guarded(sqlite, model, theirs, options):
+    model.script(*[Call("pay", cents=13)] * (1 if options else 2), "done")
+    task = await run(Agent("a", engine=PydanticAI(theirs, tools={"pay": options}, deps=(ledger := []))), sqlite)
+    assert ledger == [13] and ("found 13" if options else "UNKNOWN") in model.requests[1].text
+    assert [it["kind"] for it in task["requests"]] == ["unknown_outcome"] * (not options)
+
+
+async def test_a_model_s_passing_failure_is_retried_and_a_lasting_one_fails(sqlite, model, theirs):
+    model.script(Call("pay", cents=1), Refuses(503), Refuses(400, message="no such thing"))
+    task = await run(Agent("a", engine=PydanticAI(theirs, deps=(ledger := []))), sqlite)
+    assert (task["reason"], len(of_type(task, "retry_started")), ledger) == ("model_error", 1, [1])
+    assert "no such thing" in task["error"]
+
+
+async def test_options_for_a_tool_that_it_lacks_fail_before_anything_runs(sqlite, model, theirs):
+    task = await run(Agent("a", engine=PydanticAI(theirs, tools={"pya": {"approval": True}})), sqlite)
+    assert "pya" in task["error"] and not model.requests

@@ -1,0 +1,106 @@
+import asyncio
+
+import pytest
+
+from perdure import Agent, ConfigError, Refused, Runtime
+from perdure.runtime import children
+from perdure.testing import Call
+
+from support.programs import eventually
+from support.promises import Office
+from support.running import at_rest, outcomes, results, scripted, start
+from support.simulation import simulated
+
+
+def boss_of(*delegates, times=1, name="boss", **settings):
+    calls = [Call("delegate", agent=it.name, prompt=f"part {n}") for it in delegates for n in range(times)]
+    return scripted(calls, "all done", name=name, delegates=delegates, **settings)
+
+
+async def test_a_tree_completes_at_concurrency_1_and_results_come_up(db):
+    boss = boss_of(middle := boss_of(scripted("leaf done", name="leaf"), times=3, name="middle"), times=2)
+    async with Runtime([boss], db=db, concurrency=1) as runtime:
+        done = await at_rest(task := await runtime.submit(boss, "go", user="u1"))
+        every = await runtime.tasks(user="u1", status="completed")
+        own = await runtime.tasks(parent=task.id)
+    assert (results(boss), results(middle), len(every)) == (["all done"] * 2, ["leaf done"] * 3, 9)
+    spent = sum(event["usage"]["input_tokens"] for event in done["events"] if event["type"] == "model_replied")
+    assert done["usage"]["input_tokens"] == spent + sum(it["usage"]["input_tokens"] for it in own)
+
+
+@simulated
+async def test_children_run_side_by_side_while_the_parent_holds_no_worker(world):
+    office = Office(lambda: 50)
+    task = await start(world, boss_of(scripted(Call("pay", key="1"), "ok", tools=office.tools[2:3]), times=3))
+    await asyncio.sleep(10)
+    assert len(office.starts) == 3 and (await task.show())["worker"] is None
+
+
+@simulated
+async def test_a_failure_comes_up_with_what_the_child_did_and_its_siblings_finish(world):
+    office = Office()
+    boss = boss_of(scripted(Call("pay", key="1"), name="bad", tools=office.tools), scripted("fine", name="good"))
+    assert outcomes(await at_rest(await start(world, boss))) == ["FAILED", "SUCCEEDED"]
+    assert "model_error" in results(boss)[0] and "SUCCEEDED: pay(" in results(boss)[0]
+
+
+@simulated
+async def test_cancel_goes_down_and_the_parent_is_cancelled_last(world):
+    office = Office(lambda: 20)
+    task = await start(world, boss_of(boss_of(scripted(Call("pay", key="1"), tools=office.tools), name="m"), times=2))
+    await eventually(lambda: len(office.starts) == 2)
+    ended = await task.cancel()
+    every = await task._runtime.tasks()
+    assert [it["status"] for it in every] == ["CANCELLED"] * 5 and not office.effects
+    assert ended["finished_at"] == max(it["finished_at"] for it in every)
+
+
+async def test_a_cancel_goes_down_with_no_worker_and_a_family_is_deleted_together(db):
+    boss = boss_of(scripted(Call("ask_user", question="Which?"), "ok"), times=2)
+    async with Runtime([boss], db=db) as runtime:
+        task = await runtime.submit(boss, "go", user="u1")
+        requests = await eventually(lambda: runtime.inbox(user="u1"))
+    async with Runtime(db=db, worker=False) as runtime:
+        assert (await runtime.task(task.id).cancel())["status"] == "CANCELLED" and not await runtime.inbox()
+        with pytest.raises(Refused, match="is part of"):
+            await runtime.task(requests[0]["task"]).delete()
+        await runtime.task(task.id).delete()
+        assert not await runtime.tasks()
+
+
+async def test_a_family_moves_to_another_store_and_goes_on(db, tmp_path):
+    boss = boss_of(scripted(Call("ask_user", question="Which?"), "ok"))
+    async with Runtime([boss], db=tmp_path / "other.db") as runtime:
+        task = await runtime.submit(boss, "go")
+        [request] = await eventually(runtime.inbox)
+        await runtime.idle()
+        await task.export(tmp_path / "task.json")
+    async with Runtime([boss], db=db) as runtime:
+        task = await runtime.import_task(tmp_path / "task.json")
+        await runtime.task(request["task"]).answer("that")
+        assert await task.result() == "all done" and results(boss) == ["ok"]
+
+
+@simulated
+async def test_children_share_what_is_left_of_the_budget_and_use_it_up(world):
+    spender = scripted(*(Call("look", key=str(n), size=50) for n in range(20)), tools=Office().tools)
+    done = await at_rest(task := await start(world, boss_of(spender, times=2, max_total_tokens=5000)))
+    assert [it["reason"] for it in await task._runtime.tasks()] == ["budget"] * 3
+    assert 5000 <= done["usage"]["input_tokens"] + done["usage"]["output_tokens"] < 8000
+
+
+@simulated
+async def test_an_unknown_agent_and_too_many_children_are_told_to_the_model(world, monkeypatch):
+    monkeypatch.setattr(children, "MAX_CHILDREN", 1)
+    calls = [Call("delegate", agent=name, prompt="go") for name in ("boss", "agent", "agent")]
+    boss = scripted(*calls, "done", name="boss", delegates=[scripted("ok")])
+    assert outcomes(await at_rest(await start(world, boss))) == ["FAILED", "SUCCEEDED", "FAILED"]
+    assert "The agents are: agent" in results(boss)[0] and "1 in all" in results(boss)[2]
+
+
+def test_delegates_have_a_limit_of_depth():
+    agent = Agent("a0")
+    for depth in range(1, 6):
+        agent = Agent(f"a{depth}", delegates=[agent])
+    with pytest.raises(ConfigError, match="limit is 5"):
+        Agent("deeper", delegates=[agent])
