@@ -1,15 +1,22 @@
 # Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := bin/python -m pip install --quiet --disable-pip-version-check
+TEST := bin/pytest -n 4 -rsf -q
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test test-oldest lint chaos bench
 
 demo: .venv/.installed
 	@$(BIN)/perdure demo
 
 test: .venv/.installed-dev node_modules
-	$(BIN)/pytest -n auto --maxprocesses 4 -rs -q
+	.venv/$(TEST)
+
+test-oldest: node_modules
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -nE 's/.*"([a-z0-9-]+)[^">]*>=([0-9.]+)".*/\1==\2/p' pyproject.toml >.venv-oldest/oldest.txt
+	.venv-oldest/$(INSTALL) --constraint .venv-oldest/oldest.txt --editable '.[dev]'
+	.venv-oldest/$(TEST)
 
 lint: .venv/.installed-dev node_modules
 	$(BIN)/ruff check .
@@ -24,11 +31,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable .
+	.venv/$(INSTALL) --editable .
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable '.[dev]'
+	.venv/$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.installed
 
 # Without npm, the tests that need these say so and are skipped.
@@ -43,5 +50,5 @@ bench: .venv/.installed-dev .venv-peers/.installed
 
 .venv-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	.venv-peers/$(INSTALL) --requirement $<
 	@touch $@

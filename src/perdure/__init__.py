@@ -18,7 +18,7 @@ from perdure.core.errors import (
 from perdure.engines.function import TaskContext
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
-from perdure.tools.tool import NOT_HAPPENED, Tool, tool
+from perdure.tools.tool import NOT_HAPPENED, tool
 
 __all__ = [
     "NOT_HAPPENED",
@@ -36,7 +36,6 @@ __all__ = [
     "TaskCancelled",
     "TaskContext",
     "TaskFailed",
-    "Tool",
     "ToolContext",
     "ToolError",
     "tool",

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from perdure.core.errors import ConfigError
@@ -37,12 +36,10 @@ class ScriptedModel:
     name = "scripted"
     has_price = True
 
-    def __init__(self, script: Iterable[Entry], *, delay: float = 0, record: bool = False) -> None:
-        """`delay` is the seconds between streamed words. With `record`, `requests` keeps what the model was sent."""
-        self.requests: list[ModelRequest] = []
+    def __init__(self, script: Iterable[Entry], *, delay: float = 0) -> None:
+        """`delay` is the seconds between streamed words."""
         self._replies = [_reply(entry) for entry in ([script] if isinstance(script, str) else script)]
         self._delay = delay
-        self._record = record
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -51,8 +48,6 @@ class ScriptedModel:
         """It needs no key."""
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
-        if self._record:
-            self.requests.append(replace(request, messages=tuple(request.messages)))
         if request.number is not None and request.number >= len(self._replies):
             raise ModelError("fatal", f"The script has {len(self._replies)} entries, and the task asked for one more.")
         text, calls = ("Earlier turns were done.", ()) if request.number is None else self._replies[request.number]

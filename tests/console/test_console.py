@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from perdure import BlockingRuntime
-from perdure.testing import Call
+from perdure import Agent, BlockingRuntime
+from perdure.testing import Call, ScriptedModel
 
 from support.client import TOKEN
 from support.model_server import Events, delta
 from support.programs import program, until
-from support.running import scripted
 
 expect.set_options(timeout=30_000)
 
@@ -169,10 +168,8 @@ def test_a_task_of_10000_events_opens_on_its_latest_and_pages_back(perdure, visi
     async def echo(text: int) -> int:
         return text
 
-    agent = scripted(
-        *(Call("echo", text=number) for number in range(3333)), "The end", tools=[echo], max_iterations=9999
-    )
-    agent._model._record = False
+    model = ScriptedModel([*(Call("echo", text=number) for number in range(3333)), "The end"])
+    agent = Agent("agent", model=model, tools=[echo], max_iterations=9999)
     with BlockingRuntime([agent], db=perdure.env["PERDURE_DB"]) as runtime:
         task = runtime.submit(agent, "go").wait()
     page = visit(perdure.serve(), f"/tasks/{task['id']}")

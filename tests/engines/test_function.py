@@ -9,7 +9,7 @@ from perdure.testing import Call
 
 from support.programs import eventually
 from support.promises import Office
-from support.running import at_rest, outcomes, run, scripted, start
+from support.running import at_rest, outcomes, requests_to, run, scripted, start
 from support.simulation import simulated
 
 
@@ -27,7 +27,7 @@ async def test_finished_steps_are_answered_from_the_log_after_every_wait(world):
     agent = scripted("something", engine=flow, tools=office.tools, delegates=[scripted("helped", name="helper")])
     done = await office.see_through(await start(world, agent))
     assert done["result"] == ["did pay 1", "did refund 2", "something", "blue", "helped", "helped"]
-    assert (entered, len(agent._model.requests), set(office.effects.values())) == (["go"] * 5, 1, {1})
+    assert (entered, len(requests_to(agent)), set(office.effects.values())) == (["go"] * 5, 1, {1})
 
 
 @simulated

@@ -15,7 +15,7 @@ from perdure.store import sqlite, tasks, workers
 from perdure.testing import Call
 
 from support.promises import Obstinate, Office, check_log, check_requests
-from support.running import log_of
+from support.running import log_of, requests_to
 from support.simulation import START, World
 
 SEEDS = range(int(os.environ.get("PERDURE_SEEDS", 25)))
@@ -34,7 +34,7 @@ class Trial:
     def __init__(self, seed):
         self.world = world = World(seed, START + 50)  # so that schedules fire among the faults
         self.chance, self.office = world.chance, Office(lambda: world.chance.random() ** 2)
-        self.agent = Agent("a", model=Obstinate(SCRIPT, delay=0.2, record=True), tools=self.office.tools, concurrency=5)
+        self.agent = Agent("a", model=Obstinate(SCRIPT, delay=0.2), tools=self.office.tools, concurrency=5)
         self.boss = Agent("boss", model=Obstinate(BOSS), delegates=[self.agent], sleep=True)
         self.acknowledged, self.sent, self.trespasses, self.calm_at = {}, [], [], 0
         self.workers = [self.worker() for _ in range(3)]
@@ -102,7 +102,7 @@ def simulate(seed):
     logs = trial.world.run(trial.run(), limit_s=900)
     assert not trial.trespasses, "a worker wrote to a task that it did not hold"
     assert not trial.office.repeated(), "a side effect was repeated"
-    check_requests(trial.agent._model.requests)
+    check_requests(requests_to(trial.agent))
     assert sum(log[0]["prompt"] == "scheduled" for log in logs.values()) == 1
     for task, log in logs.items():
         check_log(log)

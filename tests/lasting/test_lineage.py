@@ -9,7 +9,7 @@ from perdure.testing import Call
 
 from support.programs import eventually
 from support.promises import Office, check_requests
-from support.running import at_rest, heard, of_type, outcomes, results, scripted, sql, start
+from support.running import at_rest, heard, of_type, outcomes, requests_to, results, scripted, sql, start
 from support.simulation import simulated
 
 
@@ -54,7 +54,7 @@ async def test_a_fork_at_every_event_is_valid_and_repeats_no_effect_unasked(worl
             assert not office.effects[fork["id"], "pay 1"]
         else:
             assert results(agent, -2)[0] == "did pay 1"
-    check_requests(agent._model.requests)
+    check_requests(requests_to(agent))
 
 
 @simulated

@@ -13,7 +13,7 @@ from perdure.runtime.schedules import next_after
 from perdure.testing import Call
 
 from support.programs import eventually
-from support.running import at_rest, heard, outcomes, results, scripted, sql, start
+from support.running import at_rest, heard, outcomes, requests_to, results, scripted, sql, start
 from support.simulation import START, simulated
 
 
@@ -35,7 +35,7 @@ async def test_a_sleep_holds_no_worker_and_outlasts_a_restart(world, how_long):
     assert (shown := await task.show())["worker"] is None and shown["wake_at"].startswith("2027-01-15T08:10:00")
     world.processes[0].kill(), world.process([agent])
     await task.pause(), await task.resume(), await task.send("this one can wait")
-    await eventually(lambda: len(agent._model.requests) > 1, 400)
+    await eventually(lambda: len(requests_to(agent)) > 1, 400)
     assert 600 <= world.loop.time() < 601 and "It is now 2027-01-15T08:10" in results(agent)[0]
 
 

@@ -11,14 +11,14 @@ from perdure import Agent, Refused, StopTimeout
 from perdure.core.messages import Reply, ToolCall, Usage
 from perdure.runtime.log import TaskLog
 from perdure.runtime.replies import request_for
-from perdure.testing import ScriptedModel
 
 from support.model_server import FORMATS
 from support.promises import Office
+from support.running import Recording, requests_to
 from support.simulation import World
 
 
-class Erratic(ScriptedModel):
+class Erratic(Recording):
     def __init__(self, chance):
         super().__init__([])
         self.chance = chance
@@ -66,7 +66,7 @@ def requests_of_a_troubled_task(seed):
         return request_for(state, "", state.conversation.messages, (), 0)
 
     last = world.run(main())
-    return [*agent._model.requests, last]
+    return [*requests_to(agent), last]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -14,7 +14,7 @@ from perdure.testing import Call
 
 from support.model_server import Refuses, Says
 from support.promises import Office, check_requests
-from support.running import at_rest, heard, of_type, results, run, scripted, start
+from support.running import at_rest, heard, of_type, requests_to, results, run, scripted, start
 from support.simulation import PROCESS, simulated
 
 
@@ -87,7 +87,7 @@ async def test_2000_turns_fit_an_8000_token_window_and_keep_the_task_s_text(sqli
     task = await run(agent, sqlite, prompt="Count the teapots.")
     assert task["result"] == "done" and "[TASK STATE]" in heard(agent)
     assert {event["level"] for event in of_type(task, "context_compressed")} == {"trim", "digest", "summary"}
-    for number, request in enumerate(agent._model.requests):
+    for number, request in enumerate(requests_to(agent)):
         assert tokens_in(heard(agent, number)) < 8000 and "Count the teapots." in request.messages[0].text
 
 
@@ -96,7 +96,7 @@ async def test_a_turn_of_ten_calls_stays_or_goes_whole(world):
     script = [[Call("same", key=turn * 10 + call, words=20) for call in range(10)] for turn in range(20)]
     task = await start(world, agent := scripted(*script, "done", tools=[same], max_context_tokens=5000))
     assert of_type(await at_rest(task), "context_compressed")
-    check_requests(requests := agent._model.requests)
+    check_requests(requests := requests_to(agent))
     assert {len(it.calls) for request in requests for it in request.messages if isinstance(it, Turn)} == {10}
 
 
@@ -144,4 +144,4 @@ async def test_the_last_turns_are_cut_too_if_they_alone_overflow(world):
         [Call("same", key=number, words=3000) for number in range(8)], "done", tools=[same], max_context_tokens=2000
     )
     assert await (await start(world, agent)).result() == "done"
-    assert agent._model.requests[-1].estimate < 2000 and len(results(agent)) == 8
+    assert requests_to(agent)[-1].estimate < 2000 and len(results(agent)) == 8

@@ -6,7 +6,7 @@ from perdure import tool
 from perdure.testing import Call
 
 from support.promises import Office
-from support.running import at_rest, heard, log_of, outcomes, results, scripted, start
+from support.running import at_rest, heard, log_of, outcomes, requests_to, results, scripted, start
 from support.simulation import simulated
 
 PLAN = Call("propose_plan", goal="settle", steps=["first", "second"])
@@ -30,7 +30,7 @@ async def test_only_reads_run_before_a_plan_is_approved_and_changes_can_be_asked
     await task.approve()
     ended = await at_rest(task)
     assert (ended["result"], steps(ended)) == ("end", ["DONE", "DONE"]) and office.effects[task.id, "pay 1"] == 1
-    assert [request.step for request in agent._model.requests[-4:]] == [1, 1, 2, None]
+    assert [request.step for request in requests_to(agent)[-4:]] == [1, 1, 2, None]
 
 
 @simulated
@@ -44,7 +44,7 @@ async def test_a_rejected_plan_cancels_the_task(world):
 @simulated
 async def test_a_malformed_plan_is_told_to_the_model_within_a_bound(world, reply):
     ended = await (await start(world, agent := scripted(*[reply] * 25, mode="plan"))).wait()
-    assert ended["reason"] in ("plan_failed", "loop") and 2 < len(agent._model.requests) < 15
+    assert ended["reason"] in ("plan_failed", "loop") and 2 < len(requests_to(agent)) < 15
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from perdure.engines import PydanticAI
 from perdure.testing import Call
 
 from support.promises import Office, check_log, check_requests
-from support.running import at_rest, scripted
+from support.running import at_rest, requests_to, scripted
 from support.simulation import World
 
 
@@ -113,7 +113,7 @@ def stopped_at(make_agent, boundary):
         return None
     assert not office.repeated() and stored() >= at_death["stored"]
     assert len(tasks) == (4 if make_agent is with_children else 1)
-    check_requests(request for it in agent._family() if it._model for request in it._model.requests)
+    check_requests(request for it in agent._definition.family() if it.model for request in it.model.requests)
     for task in tasks:
         check_log(task["events"])
         kept = task["events"][: sum(name == task["id"] for name, _, _ in at_death["stored"])]
@@ -132,7 +132,7 @@ def stopped_at(make_agent, boundary):
 
 def asked_of(agent, office):
     """The number of each request that the agent's model got."""
-    return [request.number for request in agent._model.requests] if agent._model else office.asked
+    return [request.number for request in requests_to(agent)] if agent._definition.model else office.asked
 
 
 @pytest.mark.parametrize(

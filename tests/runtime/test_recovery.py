@@ -6,7 +6,7 @@ from perdure import NOT_HAPPENED, ToolContext, tool
 from perdure.testing import Call
 
 from support.programs import eventually
-from support.running import at_rest, heard, log_of, of_type, outcomes, results, scripted, start
+from support.running import at_rest, heard, log_of, of_type, outcomes, requests_to, results, scripted, start
 from support.simulation import PROCESS, simulated
 
 
@@ -70,7 +70,7 @@ async def test_other_arguments_are_not_a_repeat(world):
 @simulated
 async def test_on_unknown_ask_waits_before_the_model_hears(world):
     agent, task = await crashed(world, Call("act"), "done", tools=[fatal(world, runs := [], on_unknown="ask")])
-    assert (await task.wait())["status"] == "WAITING_USER" and len(agent._model.requests) == 1
+    assert (await task.wait())["status"] == "WAITING_USER" and len(requests_to(agent)) == 1
     await task.resolve(happened=False)
     assert await task.result() == "done" and [attempt for _, attempt in runs] == [1, 2]
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 from perdure import NOT_HAPPENED, Refused, ToolContext, tool
 from perdure.core.messages import Reply, Turn
 from perdure.core.status import Status, allows
-from perdure.testing import ScriptedModel
+
+from support.running import Recording
 
 
 class Office:
@@ -74,7 +75,7 @@ class Office:
         return shown
 
 
-class Obstinate(ScriptedModel):
+class Obstinate(Recording):
     """Follows its script, but repeats any call whose outcome it is told is UNKNOWN, as real models do."""
 
     async def reply(self, request, on_text):

@@ -1,13 +1,25 @@
 """Short ways to run a task in this process."""
 
+from dataclasses import replace
+
 from perdure import Agent, Runtime
 from perdure.core.messages import Turn
 from perdure.store.store import Store
 from perdure.testing import ScriptedModel
 
 
+class Recording(ScriptedModel):
+    def __init__(self, script, **options):
+        super().__init__(script, **options)
+        self.requests = []
+
+    async def reply(self, request, on_text):
+        self.requests.append(replace(request, messages=tuple(request.messages)))
+        return await super().reply(request, on_text)
+
+
 def scripted(*script, name="agent", **settings):
-    return Agent(name, model=ScriptedModel(script, record=True), **settings)
+    return Agent(name, model=Recording(script), **settings)
 
 
 async def run(agent, db, prompt="go"):
@@ -38,14 +50,18 @@ def outcomes(task):
     return [operation["status"] for operation in task["operations"]]
 
 
+def requests_to(agent):
+    return agent._definition.model.requests
+
+
 def results(agent, request=-1):
     """The calls' results in a request to the scripted model."""
-    turns = [message for message in agent._model.requests[request].messages if isinstance(message, Turn)]
+    turns = [message for message in requests_to(agent)[request].messages if isinstance(message, Turn)]
     return [result.text for turn in turns for result in turn.results]
 
 
 def heard(agent, request=-1):
-    return "\n".join([*(message.text for message in agent._model.requests[request].messages), *results(agent, request)])
+    return "\n".join([*(message.text for message in requests_to(agent)[request].messages), *results(agent, request)])
 
 
 async def sql(db, statement, *values):

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from perdure.api import checks
-from perdure.api.agent import Agent, by_name
+from perdure.api.agent import Agent, by_name, definitions_of
+from perdure.api.definition import Definition
 from perdure.api.schedules import Schedules
 from perdure.api.task import Task
 from perdure.core import secrets
@@ -46,7 +47,7 @@ class Runtime:
         metrics: int | str | None = None,
     ) -> None:
         """Use it with `async with`. Leaving the block lets running calls finish, and hands their tasks back."""
-        self._agents = by_name([each for agent in by_name(agents).values() for each in agent._family()])
+        self._agents = by_name(each for agent in definitions_of(agents) for each in agent.family())
         self.schedules = Schedules(self)
         self._db = db
         self._has_worker = worker
@@ -77,13 +78,13 @@ class Runtime:
             raise ConfigError("This runtime is open already. Enter it once, and share it.")
         secrets.remember_environment(os.environ)
         for agent in self._agents.values() if self._has_worker else ():
-            agent._check_keys()
+            agent.check_keys()
         async with AsyncExitStack() as closing:
             self._opened = await Store.open(self._db)
             closing.callback(setattr, self, "_opened", None)
             closing.push_async_callback(self._opened.close)
             for agent in self._agents.values():
-                closing.push_async_callback(agent._close)
+                closing.push_async_callback(agent.close)
             if self._metrics is not None:
                 from perdure.runtime.metrics import Metrics
 
@@ -118,7 +119,7 @@ class Runtime:
         """Store a task, to start now or `at` a time. The same `key`, for the same `user`, gives the same task."""
         found = self._agent(agent)
         created = TaskCreated(
-            found.name, checks.text(prompt, "prompt"), found._snapshot(mode), checks.label(user, "user")
+            found.name, checks.text(prompt, "prompt"), found.snapshot(mode), checks.label(user, "user")
         )
         created.start_at = None if at is None else timestamp(at, self._store.now(), "at")
         task = await creation.submit(self._store, self._chance, created, checks.label(key, "key"))
@@ -200,7 +201,7 @@ class Runtime:
             await worker.stop()
             self._workers.remove(worker)
 
-    def _agent(self, agent: str | Agent) -> Agent:
+    def _agent(self, agent: str | Agent) -> Definition:
         name = agent.name if isinstance(agent, Agent) else str(agent).strip()
         alike = [each for each in self._agents.values() if each.name.lower() == name.lower()]
         if name not in self._agents and len(alike) != 1:

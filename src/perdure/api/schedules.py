@@ -42,7 +42,7 @@ class Schedules:
         """Submit the prompt at each time of the cron line. Adding under the same `name` replaces the schedule."""
         runtime, store = self._runtime, self._runtime._store
         found, name, user = runtime._agent(agent), checks.label(name, "name"), checks.label(user, "user")
-        settings, cron, zone = found._snapshot(mode), read_cron(cron), read_zone(zone)
+        settings, cron, zone = found.snapshot(mode), read_cron(cron), read_zone(zone)
         text = secrets.scrub(checks.text(prompt, "prompt")).encode(errors="replace").decode()
         order = msgspec.json.encode(Order(text, mode, settings if self._pins_settings else None))
         id = creation.id_from(f"{user}\n{name}") if name else creation.new_id(runtime._chance)

@@ -17,7 +17,8 @@ from perdure.core.views import Json, Row, event_json, row_json, task_json
 from perdure.models.names import named
 from perdure.runtime import archive, cleanup, controls, creation
 from perdure.runtime.feed import PAGE, feed
-from perdure.runtime.log import TaskLog, records, state_at
+from perdure.runtime.history import records, state_at
+from perdure.runtime.log import TaskLog
 from perdure.store import tasks
 
 if TYPE_CHECKING:

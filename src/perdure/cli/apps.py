@@ -56,7 +56,7 @@ def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
     """The agent that a new task is for."""
     if not (options.app or options.model or options.engine):
         raise ConfigError(NO_MODEL)
-    agents = [it for it in agents if not any(it in other.delegates.values() for other in agents)]
+    agents = [it for it in agents if not any(it.name in other._definition.delegates for other in agents)]
     if not name and len({agent.name for agent in agents}) > 1:
         raise ConfigError(
             f"{options.app} has several agents: {', '.join(it.name for it in agents)}. Pick one with --agent."

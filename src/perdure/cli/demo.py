@@ -37,7 +37,7 @@ async def demo(
     os.environ["PERDURE_MODEL"] = options.model or ""
     from perdure.cli.demo_app import LEDGER, SLOW_BANK, agent
 
-    agent._check_keys()
+    agent._definition.check_keys()
     model = f"The model is {options.model}." if options.model else "The model is scripted; all else is real."
     say(("An agent pays three invoices, and its worker is killed in the middle of a payment. ", "bold"), model)
     with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, chdir(folder):

@@ -12,7 +12,7 @@ import typer
 
 from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime
-from perdure.cli import logs, output
+from perdure.cli import log_format, output
 from perdure.core.errors import PerdureError, Refused, StopTimeout
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, int | None]])
@@ -104,7 +104,7 @@ def text_from(argument: str) -> str:
 
 def _run(function: Callable[..., Any], options: Options, values: dict[str, Any], log_level: str) -> int:
     try:
-        logs.set_up(options.log_level or log_level, as_json=options.log_json)
+        log_format.set_up(options.log_level or log_level, as_json=options.log_json)
         status: int | None = asyncio.run(function(options, **values))
         sys.stdout.flush()
         return status or 0

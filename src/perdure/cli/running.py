@@ -40,10 +40,10 @@ async def run(
     agents = apps.agents_of(options, yes=yes)
     runtime = options.runtime(agents)
     chosen = runtime._agent(apps.chosen(options, agents, agent))
-    chosen._check_keys()
+    chosen.check_keys()
     text = text_from(prompt)
     async with runtime:
-        task = await runtime.submit(chosen, text, key=key, user=user, mode=mode)
+        task = await runtime.submit(chosen.name, text, key=key, user=user, mode=mode)
         return await Attachment(options, task, is_own=True).run()
 
 

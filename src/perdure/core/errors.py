@@ -36,16 +36,18 @@ class StopTimeout(PerdureError):
 class TaskFailed(PerdureError):
     """The task ended as FAILED. An engine raises this to end it so."""
 
-    def __init__(self, reason: str, error: str, *, passes_in_s: float | None = None) -> None:
+    def __init__(self, reason: str, error: str) -> None:
         super().__init__(f"{error} ({reason})")
         self.reason = reason
         self.error = error
-        self.passes_in_s = passes_in_s  # set where the cause may pass, so that the task is retried by itself
 
 
 class TaskCancelled(PerdureError):
     """The task ended as CANCELLED."""
 
 
-def missing_extra(what: str, extra: str) -> ConfigError:
-    return ConfigError(f"{what} needs the extra `{extra}`. In Perdure's folder, run: pip install '.[{extra}]'")
+def missing_extra(what: str, extra: str, package: str) -> ConfigError:
+    return ConfigError(
+        f"{what} needs the extra `{extra}`. In a clone of Perdure, run: pip install '.[{extra}]'\n"
+        f"Without a clone: pip install '{package}'"
+    )

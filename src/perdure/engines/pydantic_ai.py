@@ -19,7 +19,7 @@ class PydanticAI:
     ) -> None:
         """`tools` maps a tool's name to options of `tool`, and to its `reconcile` hook. The rest go to `agent.run`."""
         if find_spec("pydantic_ai") is None:
-            raise missing_extra("A Pydantic AI agent", "pydantic-ai")
+            raise missing_extra("A Pydantic AI agent", "pydantic-ai", "pydantic-ai-slim")
         from pydantic_ai.agent import AbstractAgent
 
         if not isinstance(agent, AbstractAgent):

@@ -15,6 +15,7 @@ from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.messages import Usage
 from perdure.core.operations import OPEN
 from perdure.engines.replay import Replay
+from perdure.runtime.failures import PassingFailure
 from perdure.runtime.replies import check_budget
 from perdure.runtime.run import Run
 from perdure.tools.context import ToolContext
@@ -38,7 +39,7 @@ class _Journaled(AbstractCapability[Any]):
                     reply = await run.interruptibly(lambda: handler(request_context))
                 except exceptions.ModelAPIError as error:
                     passes = is_transient(error) or isinstance(error, exceptions.ModelConnectionError)
-                    raise TaskFailed("model_error", describe(error), passes_in_s=0 if passes else None) from error
+                    raise (PassingFailure if passes else TaskFailed)("model_error", describe(error)) from error
                 data = ModelMessagesTypeAdapter.dump_json([reply]).decode()
                 run.stage(
                     e.ModelReplied(reply.text or "", usage=_usage(run, reply)),

@@ -20,7 +20,8 @@ from perdure.core.status import ENDED, Status
 from perdure.core.views import index_of
 from perdure.runtime import transitions
 from perdure.runtime.creation import new_row
-from perdure.runtime.log import TaskLog, applied, folded_line, history_of
+from perdure.runtime.history import folded_line, history_of
+from perdure.runtime.log import TaskLog, applied
 from perdure.store import kin, tasks
 from perdure.store.dialect import Connection, StoredEvent
 from perdure.store.store import Store

@@ -44,7 +44,7 @@ async def delegate(run: Run, calls: Sequence[tuple[str, str, str]]) -> None:
     for operation, agent, prompt in calls:
         state = run.state
         if (child := state.children.get(operation)) and agent in run.agent.delegates:
-            settings = _within_budget(run.agent.delegates[agent]._snapshot(), state)
+            settings = _within_budget(run.agent.delegates[agent].snapshot(), state)
             created = e.TaskCreated(agent, prompt, settings, state.user, state.id, "child")
             with suppress(Refused):  # the parent has been cancelled
                 await run.log.store.create(creation.new_task(child, created, run.now()))  # its id makes it once only

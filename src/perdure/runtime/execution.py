@@ -12,7 +12,7 @@ from perdure.core.state import State
 from perdure.core.status import CLAIMABLE, WORKING, Status
 from perdure.runtime import transitions
 from perdure.runtime.deadlines import timed_out
-from perdure.runtime.failures import AUTOMATIC_RETRIES, task_backoff_s
+from perdure.runtime.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
 from perdure.runtime.log import Stopped
 from perdure.runtime.run import Run
 from perdure.tools.failures import describe
@@ -84,7 +84,7 @@ def _ending(run: Run, verdict: Verdict, state: State) -> Iterator[e.Event]:
         yield e.Paused()
     elif isinstance(verdict, TaskFailed):
         yield e.Failed(verdict.reason, verdict.error)
-        if verdict.passes_in_s is not None and state.automatic_retries < AUTOMATIC_RETRIES:
+        if isinstance(verdict, PassingFailure) and state.automatic_retries < AUTOMATIC_RETRIES:
             wait_s = verdict.passes_in_s + task_backoff_s(state.automatic_retries, run.shared.chance)
             yield e.RetryStarted(automatic=True, wake_at=run.now() + wait_s)
     elif verdict is not None and state.queue:

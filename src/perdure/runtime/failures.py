@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
+from perdure.core.errors import TaskFailed
 from perdure.models.protocol import ModelError
 
 CALL_RETRIES = 2
@@ -14,6 +15,14 @@ _OPEN_AFTER = 5
 _FIRST_PROBE_S, _LAST_PROBE_S = 15.0, 120.0
 
 Move = Literal["retry", "park", "fallback", "compact", "fail"]
+
+
+class PassingFailure(TaskFailed):
+    """Its cause may pass, so the task is retried by itself."""
+
+    def __init__(self, reason: str, error: str, passes_in_s: float = 0) -> None:
+        super().__init__(reason, error)
+        self.passes_in_s = passes_in_s
 
 
 def backoff_s(attempt: int, chance: random.Random) -> float:

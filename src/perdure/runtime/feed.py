@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perdure.core.errors import NotFound
 from perdure.core.events import Record
 from perdure.core.status import ENDED
-from perdure.runtime.log import records
+from perdure.runtime.history import records
 from perdure.store.live import LiveText
 from perdure.store.store import Store
 from perdure.store.watch import GONE

@@ -1,21 +1,19 @@
 """A task's log with its folded state, and the two ways to add to it: as its holder, and from outside."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 
 import msgspec
 
 from perdure.core import codec, fold
 from perdure.core.codec import BadLog
-from perdure.core.errors import NotFound, Quarantined
-from perdure.core.events import Event, Record, TaskCreated
+from perdure.core.errors import NotFound
+from perdure.core.events import Event
 from perdure.core.state import State
-from perdure.core.status import Status
 from perdure.core.views import Row, index_of, summary_of
-from perdure.runtime.logs import log_commit
+from perdure.runtime.history import folded, folded_line, quarantine, with_history
+from perdure.runtime.process_log import log_commit
 from perdure.store import tasks
 from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
 from perdure.store.store import Store
@@ -24,12 +22,9 @@ from perdure.store.store import Store
 # It is called again if the log has moved, and may refuse by raising, but only before its first event.
 Decide = Callable[[State], Iterable[Event]]
 
-Span = tuple[str, int, Sequence[StoredEvent]]  # a task, and its events up to a seq
-
 # They hear of each commit, and how long it took.
 OBSERVERS: list[Callable[[State, Sequence[Event], float], None]] = [log_commit]
 
-_log = logging.getLogger("perdure.task")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -63,7 +58,7 @@ class TaskLog:
 
     @classmethod
     async def load(cls, store: Store, task: str) -> "TaskLog":
-        row, logs = await store.read(_with_history, task)
+        row, logs = await store.read(with_history, task)
         if row is None:
             raise NotFound(f"No task has the id {task}. See them all with: perdure ls")
         try:
@@ -214,80 +209,3 @@ def applied(state: State, event: Event, at: float) -> tuple[Event, StoredEvent]:
     event, data = codec.storable(event)
     fold.apply(state, event, at)
     return event, StoredEvent(state.id, state.seq, at, state.status.value, codec.EVENT_VERSION, data)
-
-
-async def state_at(store: Store, task: str, seq: int) -> State:
-    _, logs = await store.read(_with_history, task)
-    try:
-        return folded_line([*logs[:-1], (task, seq, logs[-1][2][:seq] if logs else ())])
-    except BadLog as error:
-        raise Quarantined(f"Task {task} cannot be built on: {error}.") from error
-
-
-def _with_history(connection: Connection, task: str) -> tuple[Row | None, list[Span]]:
-    row, stored = tasks.get_with_events(connection, task)
-    return row, history_of(
-        (task, row.seq, stored), lambda name, seq: tasks.events(connection, name, 0, seq)
-    ) if row else []
-
-
-def history_of(log: Span, fetch: Callable[[str, int], Sequence[StoredEvent]]) -> list[Span]:
-    """The log, after the parts of those that it builds on."""
-    logs = {log[0]: log}
-    with suppress(BadLog, IndexError):  # the fold says what is wrong
-        while (first := log[2][0]) and isinstance(event := codec.decode(first.version, first.data), TaskCreated):
-            if not event.parent or not event.parent_seq or event.parent in logs:
-                break
-            logs[event.parent] = log = (event.parent, event.parent_seq, fetch(event.parent, event.parent_seq))
-    return list(logs.values())[::-1]
-
-
-def folded_line(logs: Sequence[Span]) -> State:
-    state = None
-    for log in logs:
-        try:
-            state = folded(*log, parent=state)
-        except BadLog as error:
-            raise error if log is logs[-1] else BadLog(f"in task {log[0]}, which it builds on, {error}") from None
-    assert state is not None
-    return state
-
-
-def folded(
-    task: str, seq: int, stored: Sequence[StoredEvent], state: State | None = None, parent: State | None = None
-) -> State:
-    """The state after these events, which must reach to `seq`. Raises BadLog."""
-    for each in stored:
-        expected = state.seq + 1 if state else 1
-        if each.seq != expected:
-            raise BadLog(f"event {expected} is missing")
-        try:
-            event = codec.decode(each.version, each.data)
-            if state is None:
-                state = fold.begin(task, event, each.at, parent)
-            else:
-                fold.apply(state, event, each.at)
-        except (BadLog, TypeError) as error:
-            raise BadLog(f"event {each.seq} is unusable: {error}") from error
-    if state is None or state.seq != seq:
-        raise BadLog(f"event {state.seq + 1 if state else 1} is missing")
-    return state
-
-
-async def records(store: Store, task: str, after: int, last: int) -> list[Record]:
-    found = []
-    for each in await store.read(tasks.events, task, after, last):
-        try:
-            found.append(Record(each.seq, each.at, Status(each.status), codec.decode(each.version, each.data)))
-        except (BadLog, ValueError) as error:
-            if found:  # what comes before the damage can still be read
-                break
-            raise await quarantine(store, task, BadLog(f"event {each.seq} is unusable: {error}")) from error
-    return found
-
-
-async def quarantine(store: Store, task: str, error: BadLog) -> Quarantined:
-    cause = f"Quarantined, because its log cannot be read: {str(error)[:300]}".replace("\0", "")
-    _log.error("Task %s: %s", task, cause, extra={"task": task})
-    await store.write(tasks.quarantine, task, cause, store.now())
-    return Quarantined(f"Task {task}: {cause}. It is kept as it is. Once the log is mended: perdure resume {task}")

@@ -8,7 +8,7 @@ from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec
 from perdure.core.state import State
 from perdure.models.protocol import Model, ModelError
 from perdure.runtime import tracing
-from perdure.runtime.failures import after_model_failure, backoff_s
+from perdure.runtime.failures import PassingFailure, after_model_failure, backoff_s
 from perdure.runtime.run import Run
 
 MAX_PARK_S = 7 * 86400
@@ -89,7 +89,7 @@ async def _ask(
     run.stage(e.FailureHandled(name, text, "fallback" if has_fallback else "fail"))
     if has_fallback:
         return None
-    raise TaskFailed("circuit_open", text, passes_in_s=max(0, breaker.probe_at - run.now()))
+    raise PassingFailure("circuit_open", text, max(0, breaker.probe_at - run.now()))
 
 
 async def _stream(run: Run, model: Model, request: ModelRequest) -> Reply:
@@ -106,5 +106,5 @@ def _failure(error: ModelError) -> TaskFailed:
     if error.kind == "overflow":
         return Overflow("model_error", str(error))
     if error.kind == "transient":
-        return TaskFailed("model_error", str(error), passes_in_s=error.retry_after_s or 0)
+        return PassingFailure("model_error", str(error), error.retry_after_s or 0)
     return TaskFailed("quota" if error.kind == "quota" else "model_error", str(error))

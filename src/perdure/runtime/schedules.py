@@ -75,7 +75,7 @@ async def sweep(store: Store, agents: Mapping[str, AgentSpec]) -> bool:
         try:
             next_at = next_after(schedule.cron, schedule.zone, now)  # from now, so that downtime costs one run at most
             order = msgspec.json.decode(schedule.order, type=Order)
-            settings = order.settings or agents[schedule.agent]._snapshot(order.mode)
+            settings = order.settings or agents[schedule.agent].snapshot(order.mode)
             created = TaskCreated(schedule.agent, order.prompt, settings, schedule.user)
             task = creation.new_task(creation.id_from(f"{schedule.id} {schedule.next_at}"), created, now)
         except (ConfigError, msgspec.DecodeError) as error:

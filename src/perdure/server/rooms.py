@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from perdure.core.errors import ConfigError
 from perdure.core.views import Json, row_json
 from perdure.runtime.feed import Chunk, pages
-from perdure.runtime.log import records
+from perdure.runtime.history import records
 from perdure.server import problems
 from perdure.server.access import Access, Caller
 from perdure.server.display import displayed

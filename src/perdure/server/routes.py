@@ -86,9 +86,9 @@ async def agents(access: TheAccess) -> Response:
     items = [
         {
             "name": agent.name,
-            "engine": agent._settings.engine,
-            "model": agent._model and agent._model.name,
-            "mode": agent._settings.mode,
+            "engine": agent.settings.engine,
+            "model": agent.model and agent.model.name,
+            "mode": agent.settings.mode,
             "tools": [*agent.tools, *agent.toolsets],
         }
         for agent in access.runtime._agents.values()

@@ -18,7 +18,7 @@ def dialect_for(db: str | os.PathLike[str] | None) -> Dialect:
         try:
             from perdure.store.postgres import Postgres
         except ImportError as error:
-            raise missing_extra("A PostgreSQL store", "postgres") from error
+            raise missing_extra("A PostgreSQL store", "postgres", "psycopg[binary]") from error
         return Postgres(f"postgresql://{rest}")
     if scheme != "sqlite":
         raise ConfigError(f"A store cannot be kept in {scheme}://. Give a file's path or a postgresql:// URL.")

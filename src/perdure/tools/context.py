@@ -16,7 +16,7 @@ class ToolContext:
     operation_id: str  # the same for every attempt, so it serves as an idempotency key
     attempt: int
     folder: Path
-    hold_fds: tuple[int, ...] = ()  # kept open until the call's processes are gone, even if the worker is killed
+    _hold_fds: tuple[int, ...] = ()  # kept open until the call's processes are gone, even if the worker is killed
     _commands: set[asyncio.Task[CommandResult]] = field(default_factory=set, init=False, repr=False, compare=False)
 
     async def run(
@@ -33,7 +33,7 @@ class ToolContext:
         unless `input` is given. Of each output stream, the first and the last 512 KiB are kept.
         """
         folder = Path(self.folder, cwd or "")
-        command = asyncio.create_task(run_command(argv, cwd=folder, env=env, input=input, hold_fds=self.hold_fds))
+        command = asyncio.create_task(run_command(argv, cwd=folder, env=env, input=input, hold_fds=self._hold_fds))
         self._commands.add(command)
         command.add_done_callback(self._commands.discard)
         return await command

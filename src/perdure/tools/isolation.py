@@ -72,7 +72,7 @@ async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> str:
         "context": [ctx.task_id, ctx.operation_id, ctx.attempt, str(ctx.folder)],
     }
     printed = Output(2000)
-    async with supervised([sys.executable, "-P", "-c", _START], stdin=True, hold_fds=ctx.hold_fds) as process:
+    async with supervised([sys.executable, "-P", "-c", _START], stdin=True, hold_fds=ctx._hold_fds) as process:
         process.stdin.write(json.dumps(order).encode())
         process.stdin.close()
         reading = asyncio.create_task(printed.read(process.stderr))

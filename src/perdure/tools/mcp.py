@@ -50,7 +50,7 @@ class MCPServer:
         of `tool`, such as {"move_file": {"effect": "unsafe", "approval": True}}.
         """
         if find_spec("mcp") is None:
-            raise missing_extra("An MCP server", "mcp")
+            raise missing_extra("An MCP server", "mcp", "mcp")
         if bool(command) == bool(url) or isinstance(command, str):
             raise ConfigError(f'MCP server {name} needs either a url, or a command as a list, such as ["npx", "..."].')
         self.name = name
@@ -110,7 +110,7 @@ class MCPServer:
     async def _call(self, name: str, limit_s: Callable[[], float], arguments: dict[str, Any], ctx: ToolContext) -> str:
         from mcp import MCPError
 
-        client = await self._client(ctx.hold_fds)
+        client = await self._client(ctx._hold_fds)
         try:
             result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
         except Exception as error:

@@ -52,7 +52,7 @@ def _delegation(agents: Sequence[AgentSpec]) -> Tool:
 
     def delegate(agent: str, prompt: str) -> None: ...
 
-    listed = "".join(f"\n- {it.name}: {one_line(it._snapshot().instructions, 200)}" for it in agents)
+    listed = "".join(f"\n- {it.name}: {one_line(it.snapshot().instructions, 200)}" for it in agents)
     delegate.__doc__ = (
         "Give another agent a task, and wait for its result. It sees only your prompt. "
         f"Several of these calls in a row run side by side. The agents:{listed}"

@@ -46,7 +46,8 @@ class _ClaudeTalk(Talk):
         self._is_in_turn = True
         self._counted: set[str] = set()
         self._model = ""
-        self._spent = Usage(*run.state.memory.get("spent", ())) if self.session and not self.is_inherited else Usage()
+        # A follow-up's copy of a session begins with the totals of the original.
+        self._spent = Usage(*run.state.memory.get("spent", ())) if self.session else Usage()
 
     @property
     def has_background_work(self) -> bool:
@@ -145,7 +146,7 @@ class _ClaudeTalk(Talk):
     def _confirm(self) -> None:
         if self.is_inherited:  # only now is there a copy of the session to come back to
             self.is_inherited = False
-            self.run.stage(e.EngineNoted({"session": self.session, "owner": self.run.state.id, "spent": []}))
+            self.run.stage(e.EngineNoted({"session": self.session, "owner": self.run.state.id}))
         self.confirm()
 
     async def _reply(self, message: Json, is_main: bool) -> None:

@@ -1,0 +1,96 @@
+"""An agent as the runtime uses it: its parts, and the snapshot of its settings that a new task gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import msgspec
+
+from perdure.api import checks
+from perdure.core.errors import ConfigError
+from perdure.core.settings import Mode, Settings
+from perdure.engines import ClaudeCode, Codex
+from perdure.engines.orchestrator import Orchestrator
+from perdure.models.names import restored
+from perdure.models.protocol import Model
+from perdure.runtime.agent import Engine
+from perdure.tools.tool import Tool
+from perdure.tools.toolset import Toolset
+
+
+@dataclass(eq=False)
+class Definition:
+    name: str
+    concurrency: int | None
+    engine: Engine
+    model: Model | None
+    fallback: Model | None
+    tools: Mapping[str, Tool]
+    toolsets: Mapping[str, Toolset]
+    delegates: Mapping[str, "Definition"]
+    settings: Settings  # all but the models
+    _restored: dict[bytes, Model] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        return max((each.depth + 1 for each in self.delegates.values()), default=0)
+
+    def engine_for(self, settings: Settings) -> Engine:
+        if settings.engine == self.engine.name:
+            return self.engine
+        for kind in (Orchestrator, ClaudeCode, Codex):  # all of their settings are in the snapshot
+            if settings.engine == kind.name:
+                return kind()
+        raise ConfigError(
+            f"The task began on the engine {settings.engine}, and agent {self.name} now has {self.engine.name}. "
+            "Put that engine back, and retry the task."
+        )
+
+    def model_for(self, name: str, options: Mapping[str, Any]) -> Model:
+        own = [model for model in (self.model, self.fallback) if model is not None]
+        for model in own:
+            if model.name == name and model.options() == options:
+                return model
+        key = msgspec.json.encode([name, options])
+        if key not in self._restored:
+            self._restored[key] = restored(name, options, own)
+        return self._restored[key]
+
+    def snapshot(self, mode: str | None = None) -> Settings:
+        is_orchestrated = self.engine.name == Orchestrator.name
+        if self.model is None and is_orchestrated:
+            raise ConfigError(f'Agent {self.name} has no model. Give it one, as in model="anthropic:NAME".')
+        for delegate in self.delegates.values():
+            delegate.snapshot()
+        for model in self._family_models() if self.settings.max_cost_usd is not None else ():
+            if not model.has_price:
+                raise ConfigError(
+                    f"Agent {self.name} has max_cost_usd, but the price of {model.name} is unknown. "
+                    "Give its model object a price=(input, output), or use max_total_tokens."
+                )
+        chosen = checks.choice(self.settings.mode if mode is None else mode, "mode", get_args(Mode))
+        if chosen != "build" and not is_orchestrated:
+            raise ConfigError(f"The mode {chosen} is the orchestrator's, and agent {self.name} has another engine.")
+        return msgspec.structs.replace(
+            self.settings,
+            mode=chosen,
+            model=self.model and self.model.name,
+            model_options=self.model.options() if self.model else {},
+            fallback_model=self.fallback and self.fallback.name,
+            fallback_options=self.fallback.options() if self.fallback else {},
+        )
+
+    def family(self) -> list["Definition"]:
+        return [self, *(each for delegate in self.delegates.values() for each in delegate.family())]
+
+    def check_keys(self) -> None:
+        for model in self._family_models():
+            model.check()
+
+    async def close(self) -> None:
+        for part in (self.model, self.fallback, *self._restored.values(), *self.toolsets.values()):
+            if part is not None:
+                await part.aclose()
+
+    def _family_models(self) -> list[Model]:
+        return [model for each in self.family() for model in (each.model, each.fallback) if model is not None]

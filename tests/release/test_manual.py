@@ -1,0 +1,63 @@
+"""The manual's samples run as they are written, and what it names exists."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from perdure.core.status import EDGES
+
+from support.model_server import KEY
+from support.programs import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+BETWEEN = "=== the next block ==="
+
+
+def samples(page):
+    return [block for block in BLOCK.findall(page.read_text()) if block[0] in ("python", "sh")]
+
+
+@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda it: it.name)
+def test_the_samples_of_a_page_run_in_order(page, perdure):
+    lines = ["set -e"]
+    for number, (kind, code, _) in enumerate(samples(page)):
+        if kind == "python":
+            name = named[1] if (named := re.match(r"# (\w+\.py)\n", code)) else f"sample_{number}.py"
+            (perdure.folder / name).write_text(code)
+            code = f"python {name}"
+        lines += [re.sub(r"(?m)^(.*)# exit status (\d+).*", r"\1 && false || [ $? = \2 ]", code), f"echo '{BETWEEN}'"]
+    env = {name: value for name, value in perdure.env.items() if not name.startswith("PERDURE_")}
+    env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": perdure.model.url}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    done = subprocess.run(
+        ["sh", "-c", "\n".join(lines)], cwd=perdure.folder, env=env, input="", capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    for (_, _, expected), output in zip(samples(page), done.stdout.split(BETWEEN), strict=False):
+        pattern = "...".join(["", *expected.splitlines(), ""])
+        assert doctest.OutputChecker().check_output(pattern, output, doctest.ELLIPSIS), output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
+def test_the_links_files_and_flags_of_a_page_exist(page):
+    text, surface = page.read_text(), (ROOT / "tests/release/surface.txt").read_text().split()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert anchor in ["", *(re.sub(r"[^\w-]", "", it.lower().replace(" ", "-")) for it in headings)]
+    for path in re.findall(r"`((?:cli|core|engines|runtime|store|tools)/[\w/]+\.py)`", text):
+        assert (ROOT / "src/perdure" / path).exists()
+    for mention in re.findall(r"(?m)(?:^|[`(/])(perdure .*?|--.*?)(?:`|$)", text):
+        assert {*re.findall(r"--[a-z-]+", mention)} - {"--help"} <= {*surface}
+
+
+def test_the_status_diagram_is_the_table():
+    edges = [f"    {source} --> {target}" for source, targets in EDGES.items() for target in sorted(targets)]
+    diagram = "\n".join(["```mermaid", "stateDiagram-v2", "    [*] --> PENDING", *edges, "```"])
+    assert diagram in (ROOT / "docs/architecture.md").read_text(), f"put this in its place:\n{diagram}"
