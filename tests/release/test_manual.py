@@ -1,6 +1,6 @@
 """The manual's samples run as they are written, and what it names exists."""
 
-import doctest
+import fnmatch
 import re
 import subprocess
 import sys
@@ -22,7 +22,7 @@ def samples(page):
     return [block for block in BLOCK.findall(page.read_text()) if block[0] in ("python", "sh")]
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda it: it.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda it: it.name)
 def test_the_samples_of_a_page_run_in_order(page, perdure):
     lines = ["set -e"]
     for number, (kind, code, _) in enumerate(samples(page)):
@@ -39,8 +39,8 @@ def test_the_samples_of_a_page_run_in_order(page, perdure):
     )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
     for (_, _, expected), output in zip(samples(page), done.stdout.split(BETWEEN), strict=False):
-        pattern = "...".join(["", *expected.splitlines(), ""])
-        assert doctest.OutputChecker().check_output(pattern, output, doctest.ELLIPSIS), output
+        for line in expected.splitlines():
+            assert fnmatch.filter(output.splitlines(), line.replace("...", "*")), output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
