@@ -1,6 +1,7 @@
 """A plain async function as an engine."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -77,6 +78,47 @@ async def test_a_retry_makes_the_call_that_failed_again_and_no_other(world):
     assert "post failed: KeyError" in (await task.wait())["error"]
     await task.retry()
     assert await task.result() == ["did pay 1", "posted"] and sum(office.effects.values()) == 1
+
+
+@simulated
+async def test_retries_succeed_where_other_steps_came_after_the_one_that_failed(world):
+    @tool
+    async def post() -> str:
+        return outcomes_left.pop()["text"]
+
+    async def flow(ctx):
+        try:
+            posted = await ctx.call(post)
+        finally:
+            await ctx.call("pay", key="1")
+        return posted, await ctx.ask("And now?")
+
+    office, outcomes_left = Office(), [{"text": "posted"}, {}, {}]
+    task = await start(world, Agent("a", engine=flow, tools=[*office.tools, post]))
+    for _ in range(2):
+        assert "post failed" in (await task.wait())["error"]
+        await task.retry()
+    assert (await office.see_through(task))["result"] == ["posted", "blue"] and sum(office.effects.values()) == 1
+
+
+@simulated
+async def test_a_call_that_the_code_gives_up_on_is_unknown_and_its_repeat_is_guarded(world):
+    async def flow(ctx):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ctx.call("pay", key="1"), 15)
+        return await ctx.call("pay", key="1")
+
+    office = Office(lambda: 10)
+    task = await (await start(world, Agent("a", engine=flow, tools=office.tools))).wait()
+    assert (outcomes(task), task["status"]) == (["UNKNOWN", "NOT_STARTED"], "WAITING_USER") and not office.repeated()
+
+
+@pytest.mark.parametrize(("error", "named"), [(asyncio.CancelledError(), "CancelledError"), (SystemExit(3), "exit(3)")])
+async def test_code_that_exits_or_lets_out_a_cancellation_fails_its_task_alone(sqlite, error, named):
+    async def flow(ctx):
+        raise error
+
+    assert named in (await run(Agent("a", engine=flow), sqlite))["error"]
 
 
 @simulated

@@ -1,16 +1,19 @@
 """Real Pydantic AI agents, through the real OpenAI SDK."""
 
+import asyncio
+
 import pydantic_ai
 import pytest
 from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from perdure import Agent, Runtime
+from perdure import NOT_HAPPENED, Agent, Runtime
 from perdure.engines import PydanticAI
 from perdure.testing import Call
 
 from support.model_server import KEY, Refuses
+from support.programs import eventually
 from support.running import of_type, run
 
 
@@ -89,3 +92,42 @@ async def test_a_model_s_passing_failure_is_retried_and_a_lasting_one_fails(sqli
 async def test_options_for_a_tool_that_it_lacks_fail_before_anything_runs(sqlite, model, theirs):
     task = await run(Agent("a", engine=PydanticAI(theirs, tools={"pya": {"approval": True}})), sqlite)
     assert "pya" in task["error"] and not model.requests
+
+
+async def test_the_agent_s_own_timeout_leaves_a_call_unknown_and_its_own_limit_on_retries_holds(sqlite, model, theirs):
+    @theirs.tool(timeout=0.05)
+    async def wire(ctx: pydantic_ai.RunContext[list]) -> None:
+        ctx.deps.append("wired")
+        await asyncio.Future()
+
+    tools = {"wire": {"reconcile": lambda: NOT_HAPPENED}}
+    agent = Agent("a", engine=PydanticAI(theirs, tools=tools, deps=(ledger := [])))
+    model.script(Call("wire"))
+    assert (await run(agent, sqlite))["requests"][0]["kind"] == "unknown_outcome" and ledger == ["wired"]
+    model.script(Call("pay", cents=-1))
+    assert "max retries" in (await run(agent, sqlite))["error"] and len(model.requests) == 4
+
+
+async def test_an_output_function_is_a_call_that_a_replay_does_not_repeat(sqlite, model, theirs):
+    async def send(cents: int) -> Receipt:
+        ledger.append(cents)
+        await go_on.wait()
+        return Receipt(cents=cents)
+
+    model.script(Call("final_result", cents=5))
+    ledger, go_on = [], asyncio.Event()
+    async with Runtime([Agent("a", engine=PydanticAI(theirs, output_type=send))], db=sqlite) as runtime:
+        task = await runtime.submit("a", "go")
+        await eventually(lambda: ledger)
+        pausing = asyncio.create_task(task.pause())
+        await eventually(lambda: runtime._workers[0]._runs[0].state.pause_requested)
+        go_on.set(), await pausing, await task.resume()
+        assert (await task.result(), ledger) == ({"cents": 5}, [5])
+
+
+async def test_a_follow_up_to_a_cancelled_task_hears_what_that_did(sqlite, model, theirs):
+    model.script(Call("pay", cents=71), Call("refund", cents=5), "done")
+    async with Runtime([Agent("a", engine=PydanticAI(theirs, deps=[]))], db=sqlite) as runtime:
+        await (task := await runtime.submit("a", "pay the heron")).wait(), await task.cancel()
+        await (await task.send("go on")).result()
+    assert all(text in model.requests[-1].text for text in ("heron", "SUCCEEDED: pay", "71", "go on"))

@@ -49,6 +49,7 @@ def stats(**counts):
         ([SPAWNED, RESULT | {"result": "early"}, notified("completed"), stats(spawned=1, completed=1)], None),
         ([SPAWNED | {"task_type": "local_bash"}, notified("stopped"), RESULT], None),
         ([SPAWNED, RESULT], "'dig' (a1) ended as unfinished"),
+        ([SPAWNED | {"task_type": "local_workflow"}, RESULT], "ended as unfinished"),
         ([SPAWNED, notified("failed"), RESULT], "'dig' (a1) ended as failed"),
         ([SPAWNED, RESULT, notified("stopped")], "'dig' (a1) ended as stopped"),
         ([SPAWNED, {"type": "system", "task_id": "a1", "patch": {"status": "killed"}}, RESULT], "ended as killed"),

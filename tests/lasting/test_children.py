@@ -40,8 +40,34 @@ async def test_children_run_side_by_side_while_the_parent_holds_no_worker(world)
 async def test_a_failure_comes_up_with_what_the_child_did_and_its_siblings_finish(world):
     office = Office()
     boss = boss_of(scripted(Call("pay", key="1"), name="bad", tools=office.tools), scripted("fine", name="good"))
-    assert outcomes(await at_rest(await start(world, boss))) == ["FAILED", "SUCCEEDED"]
+    assert outcomes(await at_rest(await start(world, boss))) == ["UNKNOWN", "SUCCEEDED"]
     assert "model_error" in results(boss)[0] and "SUCCEEDED: pay(" in results(boss)[0]
+
+
+@pytest.mark.parametrize(("first", "starts"), [("pay", 1), ("look", 2)])
+@pytest.mark.parametrize("happened", [True, False])
+@simulated
+async def test_a_child_that_acted_and_failed_is_started_again_only_if_a_person_says_so(world, first, starts, happened):
+    office, again = Office(), Call("delegate", agent="bad", prompt="settle it")
+    bad = scripted(Call(first, key="1"), name="bad", tools=office.tools)
+    task = await start(world, scripted(again, again, "done", delegates=[bad]))
+    await task.wait()
+    assert len(office.starts) == starts
+    if first == "pay":
+        await task.resolve(happened=happened)
+        assert await task.result() == "done" and len(office.starts) == 2 - happened
+    with pytest.raises(Refused, match="Fork it instead"):
+        await task._runtime.task((await task._runtime.tasks(parent=task.id))[0]["id"]).retry()
+
+
+@simulated
+async def test_a_fork_does_not_start_again_a_child_that_was_at_work(world):
+    office, again = Office(lambda: 20), Call("delegate", agent="payer", prompt="settle it")
+    payer = scripted(Call("pay", key="1"), "paid", name="payer", tools=office.tools)
+    task = await start(world, scripted(again, "done", delegates=[payer]))
+    await eventually(lambda: office.starts)
+    assert (await (await task.fork()).wait())["requests"][0]["kind"] == "unknown_outcome"
+    assert await task.result() == "done" and len(office.starts) == 1
 
 
 @simulated

@@ -33,6 +33,7 @@ async def test_refusals_are_classed_and_the_sdk_does_not_retry(wire, model):
         (Refuses(429, "insufficient_quota"), "quota"),
         (Refuses(400, "invalid_request_error", "Your credit balance is too low"), "quota"),
         (Refuses(402), "quota"),
+        (Refuses(429, "project_spend_limit_exceeded"), "quota"),
         (Refuses(400, "context_length_exceeded"), "overflow"),
         (Refuses(400, "invalid_request_error", "prompt is too long: 210000 tokens"), "overflow"),
         (Refuses(401), "fatal"),

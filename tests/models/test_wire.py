@@ -8,6 +8,7 @@ import pytest
 from perdure import Agent, ConfigError, Runtime, tool
 from perdure.models import Anthropic, Ollama, OpenAI, OpenAIChat
 from perdure.testing import Call
+from perdure.tools.tool import Tool
 
 from support.model_server import FORMATS, KEY, Events, Refuses, Says, delta, events_of
 from support.programs import eventually
@@ -228,3 +229,34 @@ async def test_cost_comes_from_the_price_tables_or_the_models_own(model, sqlite)
     assert [it["usage"]["cost_usd"] for it in (listed, own, unknown)] == [pytest.approx(0.10005), 0.201, None]
     with pytest.raises(ConfigError, match="price of openai-chat:m is unknown"):
         await run(Agent("a", model=model.model(), max_cost_usd=1), sqlite)
+
+
+async def test_tokens_written_to_a_cache_cost_more(model, sqlite):
+    async def cost(**details):
+        usage = {"prompt_tokens": 100_000, "completion_tokens": 0, "prompt_tokens_details": details}
+        model.script(Events(delta(content="done"), delta("stop"), {"usage": usage}))
+        return (await run(Agent("a", model=model.model(name="gpt-5.6")), sqlite))["usage"]["cost_usd"]
+
+    assert await cost(cached_tokens=100_000) < await cost() < await cost(cache_write_tokens=100_000)
+
+
+async def test_thinking_that_a_model_finds_stale_is_dropped_from_then_on(model, sqlite, note):
+    stale = Refuses(400, "invalid_request_error", "messages.1: The block is bound to a different conversation.")
+    model.script(Says(calls=[Call("note")], reasoning="why"), stale, Call("note"), "done")
+    assert (await run(Agent("a", model=model.model("messages"), tools=[note]), sqlite))["result"] == "done"
+    asked = [("drop_block" in it.text, "binding" in it.headers.get("anthropic-beta", "")) for it in model.requests]
+    assert asked == [(False, False)] * 2 + [(True, True)] * 2
+
+
+async def test_a_union_at_the_top_of_a_schema_is_flattened_for_anthropic(model, sqlite):
+    either = {"oneOf": [{"properties": {name: {"type": "string"}}, "required": [name]} for name in "ab"]}
+    await run(Agent("a", model=model.model("messages"), tools=[Tool.from_schema("find", "", either, print)]), sqlite)
+    flat = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+    assert model.requests[0].body["tools"][0]["input_schema"] == flat
+
+
+async def test_a_secret_that_json_must_escape_is_not_stored(model, sqlite, monkeypatch, note):
+    monkeypatch.setenv("BANK_PASSWORD", secret := 'heron"and\\kingfisher')
+    model.script(Call("note", text=secret), secret)
+    task = await run(Agent("a", model=model.model(), tools=[note]), sqlite, prompt=secret)
+    assert task["result"] == "[secret]" and "kingfisher" not in json.dumps(task)

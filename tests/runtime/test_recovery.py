@@ -115,7 +115,7 @@ async def test_a_task_keeps_its_settings_and_a_tool_that_is_gone_is_an_error(wor
     _, task = await crashed(world, *script, tools=[act, old], instructions="first", temperature=0.2)
     world.agents = [newer := scripted(*script, tools=[act], instructions="second", temperature=0.9)]
     assert outcomes(await at_rest(task)) == ["SUCCEEDED", "FAILED"]
-    assert {(request.instructions[:5], request.temperature) for request in newer._model.requests} == {("first", 0.2)}
+    assert {(request.instructions[:5], request.temperature) for request in requests_to(newer)} == {("first", 0.2)}
 
 
 @simulated

@@ -2,6 +2,8 @@ import json
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -54,6 +56,46 @@ async def test_over_http(sqlite, tmp_path):
             assert outcomes(await run(agent, sqlite)) == ["SUCCEEDED", "UNKNOWN", "FAILED"]
         finally:
             server.kill()
+
+
+class OlderServer(BaseHTTPRequestHandler):
+    """It has sessions, and answers as each call's `then` says."""
+
+    def do_POST(self):
+        message, server = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server
+        results = {
+            "initialize": {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {},
+                "serverInfo": {"name": "", "version": ""},
+            },
+            "tools/list": {"tools": [{"name": "charge", "inputSchema": {"type": "object"}}]},
+        }
+        if message["method"] != "initialize" and self.headers["mcp-session-id"] != str(server.session):
+            return self.send_error(404)
+        if then := message.get("params", {}).get("arguments", {}).get("then"):
+            server.calls.append(then)
+            server.session += then == "forget"
+            results["tools/call"] = {
+                "content": [{"type": "text", "text": "x" * (2_000_000 if then == "ramble" else 1)}]
+            }
+        answer = json.dumps({"jsonrpc": "2.0", "id": message.get("id"), "result": results.get(message["method"])})
+        self.send_response(200 if "id" in message else 202)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("mcp-session-id", str(server.session))
+        self.end_headers()
+        self.wfile.write(f"data: {answer[: 30 if then == 'stammer' else None]}\n\n".encode())
+
+
+async def test_a_long_answer_a_forgotten_session_and_an_unreadable_answer(sqlite):
+    thens = ["ramble", "forget", "answer", "stammer"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), OlderServer) as server:
+        server.session, server.calls = 1, []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        bank = MCPServer("bank", url=f"http://127.0.0.1:{server.server_port}/mcp")
+        task = await run(scripted(*(Call("charge", then=it) for it in thens), "done", tools=[bank]), sqlite)
+        server.shutdown()
+    assert (outcomes(task), server.calls) == (["SUCCEEDED"] * 3 + ["UNKNOWN"], thens)
 
 
 @pytest.mark.parametrize(

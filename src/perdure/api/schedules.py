@@ -45,7 +45,7 @@ class Schedules:
         settings, cron, zone = found.snapshot(mode), read_cron(cron), read_zone(zone)
         text = secrets.scrub(checks.text(prompt, "prompt")).encode(errors="replace").decode()
         order = msgspec.json.encode(Order(text, mode, settings if self._pins_settings else None))
-        id = creation.id_from(f"{user}\n{name}") if name else creation.new_id(runtime._chance)
+        id = creation.id_from(f"{user or ''}\n{name}") if name else creation.new_id(runtime._chance)
         if sum(it.user == user and it.id != id for it in await store.read(schedules.every, user)) >= MAX_SCHEDULES:
             raise Refused(f"A user may have {MAX_SCHEDULES} schedules. Remove one.")
         await store.write(

@@ -13,6 +13,7 @@ from perdure.core.secrets import mask
 from perdure.core.status import ENDED
 from perdure.core.text import one_line
 from perdure.core.views import Json
+from perdure.runtime.transitions import MAX_RETRIES
 
 HEADINGS = {
     "approval": "Approval",
@@ -71,7 +72,7 @@ async def next_step(options: Options, runtime: Runtime, task: Json) -> str | Non
     if task["quarantined"] or state in ENDED:
         return (
             f"To try again: {command_line(options, f'retry {id}')}"
-            if state == "FAILED" and task["retries"] < 3
+            if state == "FAILED" and task["retries"] < MAX_RETRIES and task["relation"] != "child"
             else None
         )
     alive = [worker for worker in await runtime.workers() if worker["alive"]]

@@ -1,5 +1,6 @@
 """Keeps keys and tokens out of the store, the logs and the journal."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -25,7 +26,10 @@ def remember(secret: str | None) -> None:
     """From now on, this process writes `MASK` wherever it would have stored `secret`."""
     global _known
     if secret and len(secret) >= MIN_LENGTH and secret not in _known:
-        _known = tuple(sorted((*_known, secret), key=len, reverse=True))
+        # An event is JSON, and a call's arguments are JSON inside that.
+        once = json.dumps(secret, ensure_ascii=False)[1:-1]
+        forms = {secret, once, json.dumps(once, ensure_ascii=False)[1:-1]}
+        _known = tuple(sorted({*_known, *forms}, key=len, reverse=True))
 
 
 def remember_environment(environment: Mapping[str, str]) -> None:

@@ -78,8 +78,9 @@ class TaskContext:
         """Wait at no cost. A steering message ends the wait early."""
         await self._act(actions.sleep, duration=f"{seconds(duration, 'duration'):f}s")
 
-    async def delegate(self, *jobs: tuple[str, str]) -> list[str]:
+    async def delegate(self, *jobs: tuple[Any, str]) -> list[str]:
         """Run a child task for each agent and prompt, side by side. Raises ToolError for the first that fails."""
+        jobs = tuple((getattr(agent, "name", agent), prompt) for agent, prompt in jobs)
         calls = [("delegate", {"agent": agent, "prompt": prompt}) for agent, prompt in jobs]
         async with self._replay.step(*calls) as operations:
             if left := [(it.id, *job) for it, job in zip(operations, jobs, strict=True) if it.status in OPEN]:

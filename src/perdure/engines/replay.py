@@ -25,7 +25,8 @@ MAX_CHECKPOINT_BYTES = 1024 * 1024
 
 class Replay:
     """A round is the code's work on one message. The log's memory holds its `prompt`, `checkpoint` and `position`
-    among the operations, how many messages have been `read`, and the operations that are `void`."""
+    among the operations, how many messages have been `read`, and what is `redone`: each call whose failure failed
+    the task, with the operation that a retry made in its place."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -36,14 +37,16 @@ class Replay:
                 "position": len(state.inherited) + len(state.operations),
                 "round": state.memory.get("round", 0) + 1,
             }
-            run.stage(e.EngineNoted({**begun, **place, "void": [], "read": state.memory.get("read", 0) + len(unread)}))
-        state = run.state
+            run.stage(
+                e.EngineNoted({**begun, **place, "redone": {}, "read": state.memory.get("read", 0) + len(unread)})
+            )
+        state, redone = run.state, run.state.memory["redone"]
         every = [*state.inherited.values(), *state.operations.values()]
         self._recorded = [
             (place, each.id)
             for place, each in enumerate(every)
             if place >= state.memory["position"]
-            and each.id not in state.memory["void"]
+            and each.id not in redone.values()
             and (each.told or each.id in state.operations)
         ][::-1]
         self._lock = asyncio.Lock()
@@ -58,7 +61,13 @@ class Replay:
         """A stop reaches the code as a cancellation, which no `except Exception` of its own can hide."""
         import pydantic_core
 
-        run, work = self.run, asyncio.ensure_future(code())
+        async def contained() -> object:
+            try:
+                return await code()
+            except SystemExit as error:  # asyncio would let it end the worker
+                raise TaskFailed("runtime_error", f"The code called sys.exit({error.code!r}).") from None
+
+        run, work = self.run, asyncio.ensure_future(contained())
         try:
             await run.wait(lambda: self._halt or (run.must_stop() and not self._lock.locked()), work)
         finally:
@@ -70,13 +79,17 @@ class Replay:
         error = None if work.cancelled() else work.exception()
         if self._halt is not None:
             raise self._halt
+        if work.cancelled():
+            raise TaskFailed(
+                "runtime_error", "The code let out a CancelledError, from something that it had cancelled."
+            )
         if error is not None and error in self._failed:
             # So that a retry makes the call again, and does not replay its failure.
-            run.stage(e.EngineNoted({"void": [*run.state.memory["void"], self._failed[error]]}))
+            run.stage(e.EngineNoted({"redone": {**run.state.memory["redone"], self._failed[error]: None}}))
             raise TaskFailed("runtime_error", f"{run.state.find(self._failed[error]).tool} failed: {error}")
         result = pydantic_core.to_jsonable_python(work.result(), inf_nan_mode="strings")
-        if self._recorded:
-            raise self._diverged("returned")
+        if left := next(filter(None, (self._standing(name) for _, name in reversed(self._recorded))), None):
+            raise _diverged("returned", left)
         return result
 
     @asynccontextmanager
@@ -105,6 +118,11 @@ class Replay:
                     await Call(self.run, operation.id, tool, tool.validate(operation.arguments)).perform()
                 except BadArguments as error:
                     self.run.stage(not_run(operation, str(error)))
+                except asyncio.CancelledError:
+                    # The code has given up on it, as `wait_for` does, and may ask again.
+                    if self._halt is None and (left := self.run.state.find(operation.id)).status in OPEN:
+                        self.run.stage(not_run(left, "the code that made the call cancelled it"))
+                    raise
         return self.result(operation)
 
     def result(self, operation: Operation) -> str:
@@ -129,24 +147,44 @@ class Replay:
             self.run.stage(e.EngineNoted({"checkpoint": json.loads(text), "position": position}))
 
     def _take(self, tool: str, text: str) -> Operation:
-        run = self.run
-        if not self._recorded:
-            name = run.state.operation_id()
-            run.stage(e.ToolCallAdded(e.Call(name, name, tool, text)))
-            return run.state.operations[name]
-        operation = run.state.find(self._recorded[-1][1])
-        if (operation.tool, operation.arguments) != (tool, secrets.scrub(text).encode(errors="replace").decode()):
-            raise self._diverged(f"asked for {tool}({one_line(text, 200)})")
-        self._recorded.pop()
-        return operation
+        run, state, replaced = self.run, self.run.state, None
+        while self._recorded and replaced is None:
+            name = self._recorded[-1][1]
+            if (operation := self._standing(name)) is not None:
+                if (operation.tool, operation.arguments) != (
+                    tool,
+                    secrets.scrub(text).encode(errors="replace").decode(),
+                ):
+                    raise _diverged(f"asked for {tool}({one_line(text, 200)})", operation)
+                self._recorded.pop()
+                return operation
+            self._recorded.pop()
+            replaced = self._latest(name) if state.find(name).tool == tool else None  # mended code may leave it out
+        name = state.operation_id()
+        run.stage(e.ToolCallAdded(e.Call(name, name, tool, text)))
+        if replaced is not None:
+            run.stage(e.EngineNoted({"redone": {**state.memory["redone"], replaced: name}}))
+        return state.operations[name]
 
-    def _diverged(self, what: str) -> TaskFailed:
-        recorded = self.run.state.find(self._recorded[-1][1])
-        return TaskFailed(
-            "runtime_error",
-            f"The code {what}, where {recorded.id} is {recorded.tool}({one_line(recorded.arguments, 200)}). "
-            "It has changed, or depends on the time or on chance. Mend it, and retry the task.",
-        )
+    def _latest(self, name: str) -> str:
+        while successor := self.run.state.memory["redone"].get(name):
+            name = successor
+        return name
+
+    def _standing(self, name: str) -> Operation | None:
+        """The operation in this place of the code's order, unless a retry is to make it again."""
+        state = self.run.state
+        operation = state.find(self._latest(name))
+        is_usable = operation.told or operation.id in state.operations
+        return operation if is_usable and operation.id not in state.memory["redone"] else None
+
+
+def _diverged(what: str, recorded: Operation) -> TaskFailed:
+    return TaskFailed(
+        "runtime_error",
+        f"The code {what}, where {recorded.id} is {recorded.tool}({one_line(recorded.arguments, 200)}). "
+        "It has changed, or depends on the time or on chance. Mend it, and retry the task.",
+    )
 
 
 def as_json(value: object, what: str) -> str:

@@ -10,7 +10,6 @@ from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
 from perdure.core.operations import parse_arguments
 from perdure.models import wire
 from perdure.models.hosted import Hosted
-from perdure.models.prices import Tokens
 from perdure.models.wire import Json, Reader, StreamError
 
 _STANDARD = {"role", "content", "refusal", "tool_calls", "function_call", "annotations", "index", "token_id"}
@@ -106,9 +105,7 @@ class _ChatReader(Reader):
 
     def feed(self, event: Json) -> str:
         if usage := event.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
-            self.tokens = Tokens(*(int(count or 0) for count in counts))
+            self.tokens = wire.tokens_of(usage, "prompt_tokens", "completion_tokens")
         choice = (event.get("choices") or [{}])[0]
         if reason := choice.get("finish_reason"):
             if reason in ("error", "content_filter"):

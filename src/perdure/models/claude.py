@@ -3,15 +3,16 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.core.messages import Message, ModelRequest, Reply, ToolCall, Turn
 from perdure.models import wire
 from perdure.models.hosted import Hosted
 from perdure.models.prices import Tokens
+from perdure.models.protocol import ModelError
 from perdure.models.wire import Json, Reader, StreamError
 
 OUTPUT_TOKENS = 16_000  # the API has no default
@@ -19,6 +20,9 @@ _BUDGETS = {"low": 2_000, "medium": 6_000, "high": 12_000}
 _TAKES_A_BUDGET = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")  # later models choose their own
 _PLACES = {"text": "text", "tool_use": "call"}
 _CACHED = {"type": "ephemeral"}
+_STALE = "bound to a different conversation"
+_DROP_STALE = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+_UNIONS = ("oneOf", "anyOf", "allOf")
 
 
 class Anthropic(Hosted):
@@ -28,6 +32,22 @@ class Anthropic(Hosted):
     _key_variable = "ANTHROPIC_API_KEY"
     _url_variable = "ANTHROPIC_BASE_URL"
     _default_url = "https://api.anthropic.com"
+    _drops_stale = False
+
+    async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
+        """Some models refuse their own thinking once the tools or the earlier turns have changed, as they do at each
+        stage of a plan and at a compaction. Only those models take the setting that drops it, so it waits for that."""
+        was_dropping = self._drops_stale
+        try:
+            return await super().reply(request, on_text)
+        except ModelError as error:
+            if was_dropping or _STALE not in str(error):
+                raise
+        self._drops_stale = True
+        return await super().reply(request, on_text)
+
+    def _headers(self) -> dict[str, str]:
+        return {"anthropic-beta": "thinking-binding-controls-2026-08-01"} if self._drops_stale else {}
 
     def _connect(self, base_url: str = "", **options: Any) -> Any:
         import anthropic
@@ -38,7 +58,9 @@ class Anthropic(Hosted):
         return _MessagesReader()
 
     def _body(self, request: ModelRequest) -> Json:
-        tools = [{"name": it.name, "description": it.description, "input_schema": it.schema} for it in request.tools]
+        tools = [
+            {"name": it.name, "description": it.description, "input_schema": _flat(it.schema)} for it in request.tools
+        ]
         body: Json = {
             "model": self.model,
             "system": request.instructions or None,
@@ -48,10 +70,13 @@ class Anthropic(Hosted):
             "cache_control": _CACHED if request.number is not None else None,
             "stream": True,
         }
-        if request.thinking is None or request.thinking == "off":  # a temperature beside thinking is refused
-            return body | {"temperature": request.temperature, "thinking": request.thinking and {"type": "disabled"}}
-        if not _TAKES_A_BUDGET.search(self.model):
-            return body | {"thinking": {"type": "adaptive"}, "output_config": {"effort": request.thinking}}
+        adaptive = _DROP_STALE if self._drops_stale else {"type": "adaptive"}
+        if request.thinking is None:
+            return body | {"temperature": request.temperature, "thinking": adaptive if self._drops_stale else None}
+        if request.thinking == "off":
+            return body | {"temperature": request.temperature, "thinking": {"type": "disabled"}}
+        if not _TAKES_A_BUDGET.search(self.model):  # a temperature beside thinking is refused
+            return body | {"thinking": adaptive, "output_config": {"effort": request.thinking}}
         budget = max(1024, min(_BUDGETS[request.thinking], body["max_tokens"] * 3 // 4))
         thinking = {"type": "enabled", "budget_tokens": budget}
         return body | {"thinking": thinking, "max_tokens": max(body["max_tokens"], budget + 256)}
@@ -76,6 +101,13 @@ class Anthropic(Hosted):
         ]
         if results:
             yield {"role": "user", "content": results}
+
+
+def _flat(schema: Json) -> Json:
+    """The API refuses a union at the top of a schema, as some MCP servers have. The server still checks it."""
+    branches = [it for name in _UNIONS for it in schema.get(name, ()) if isinstance(it, dict)]
+    properties = {name: rules for it in (*branches, schema) for name, rules in it.get("properties", {}).items()}
+    return {name: schema[name] for name in schema if name not in _UNIONS} | {"properties": properties}
 
 
 class _MessagesReader(Reader):

@@ -11,7 +11,9 @@ from perdure.core.secrets import mask, scrub
 from perdure.core.text import one_line
 from perdure.models.protocol import FailureKind, ModelError
 
-_QUOTA = re.compile(r"insufficient_quota|billing_(error|hard_limit|not_active)|credit balance is too low")
+_QUOTA = re.compile(
+    r"insufficient_quota|billing_(error|hard_limit|not_active)|credit[ _]balance|(spend|usage)_limit|api usage limits"
+)
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|request_too_large|too many (input )?tokens"
 )
@@ -22,7 +24,7 @@ def refusal(model: str, status: int | None, body: object, headers: Mapping[str, 
     """`status` is None for an error inside a stream that began well."""
     inner = body.get("error") or body if isinstance(body, dict) else body
     fields = inner if isinstance(inner, dict) else {"message": inner}
-    code = " ".join(str(fields[name]) for name in ("code", "type") if fields.get(name)).lower()
+    code = " ".join(str(fields[name]) for name in ("code", "type", "details") if fields.get(name)).lower()
     message = one_line(mask(scrub(str(fields.get("message") or code or "no reason given")[:4000])), 600)
     if status is None and (number := re.match(r"[45]\d\d\b", code)):
         status = int(number[0])

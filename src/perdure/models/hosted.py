@@ -107,7 +107,7 @@ class Hosted(ABC):
 
         client, reader, text = await self._client(), self._reader(), list[str]()
         sdk = importlib.import_module(self._sdk)
-        headers = {"Content-Type": "application/json", "X-Perdure-Task": request.task}
+        headers = {"Content-Type": "application/json", "X-Perdure-Task": request.task, **self._headers()}
         headers["X-Perdure-Step"] = str(request.step or 0)
         body = msgspec.json.encode({name: value for name, value in self._body(request).items() if value is not None})
         try:
@@ -133,6 +133,9 @@ class Hosted(ABC):
     async def aclose(self) -> None:
         if (client := self._clients.pop(asyncio.get_running_loop(), None)) is not None:
             await client.close()
+
+    def _headers(self) -> dict[str, str]:
+        return {}
 
     @abstractmethod
     def _body(self, request: ModelRequest) -> Json:

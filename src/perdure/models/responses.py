@@ -6,7 +6,6 @@ from typing import Any
 from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
 from perdure.models import wire
 from perdure.models.hosted import Hosted
-from perdure.models.prices import Tokens
 from perdure.models.wire import Json, Reader, StreamError
 
 _PLACES = {"message": "text", "function_call": "call"}
@@ -122,9 +121,7 @@ class _ResponsesReader(Reader):
     def _end(self, response: Json, is_cut: bool) -> str:
         if (reason := (response.get("incomplete_details") or {}).get("reason")) == "content_filter":
             raise StreamError({"code": reason, "message": "the reply ended with content_filter"})
-        usage = response.get("usage") or {}
-        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        self.tokens = Tokens(*(int(n or 0) for n in (usage.get("input_tokens"), usage.get("output_tokens"), cached)))
+        self.tokens = wire.tokens_of(response.get("usage") or {}, "input_tokens", "output_tokens")
         self.is_whole, self.finish = True, "length" if is_cut or reason else "stop"
         self._items = dict(enumerate(response.get("output") or self._items.values()))
         messages = [item for item in self._items.values() if item["type"] == "message" and not self._has_text]

@@ -39,6 +39,13 @@ class Reader(ABC):
         """What must go back to the provider beside the text and the calls, if anything."""
 
 
+def tokens_of(usage: Json, inputs: str, outputs: str) -> Tokens:
+    """From either of OpenAI's formats, which differ only in these two names."""
+    cache = usage.get(f"{inputs}_details") or {}
+    counts = usage.get(inputs), usage.get(outputs), cache.get("cached_tokens"), cache.get("cache_write_tokens")
+    return Tokens(*(int(count or 0) for count in counts))
+
+
 def call_id(call: ToolCall) -> str:
     """An id that every provider accepts, and that is the same in every request."""
     return call.id if _PLAIN_ID.fullmatch(call.id) else "call_" + hashlib.sha256(call.id.encode()).hexdigest()[:24]

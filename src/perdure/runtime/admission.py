@@ -1,5 +1,6 @@
 """Whether a call may start: the guard on repeating an unknown one, and approval."""
 
+import asyncio
 from contextlib import suppress
 
 from perdure.core.events import Outcome, RequestOpened, RequestSettled, ToolCallFinished
@@ -29,6 +30,12 @@ def obstacle(
         return None
     shown = parse_arguments(arguments.text)
     return opening(state, now, "approval", f"Run {tool.name}?", operation=operation.id, arguments=shown)
+
+
+def obstacle_as_recorded(state: State, now: float, operation: Operation) -> ToolCallFinished | RequestOpened | None:
+    """For a call that no tool of ours carries out. Its arguments are compared as plain JSON."""
+    tool = Tool.from_schema(operation.tool, "", {}, lambda *_: asyncio.sleep(0))
+    return obstacle(state, now, operation, tool, tool.validate(operation.arguments))
 
 
 def refused(operation: Operation, decision: RequestSettled) -> ToolCallFinished:

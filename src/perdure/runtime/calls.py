@@ -40,7 +40,7 @@ class Call:
         self._tool = tool
         self._arguments = arguments
         self._review = review
-        self._breaker = run.shared.breakers[tool]
+        self._breaker = run.shared.breakers[run.agent.name, tool.name]
         self._failures = 0
         self._straggler: asyncio.Future[str] | None = None
 

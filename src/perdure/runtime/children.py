@@ -8,14 +8,16 @@ from functools import partial
 import msgspec
 
 from perdure.core import events as e
+from perdure.core.effects import Effect
 from perdure.core.errors import NotFound, Refused
 from perdure.core.events import Outcome
+from perdure.core.operations import given_up
 from perdure.core.settings import Settings
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.text import one_line
 from perdure.core.views import Row
-from perdure.runtime import creation, transitions
+from perdure.runtime import admission, creation, transitions
 from perdure.runtime.calls import succeeded
 from perdure.runtime.log import Stopped, TaskLog, amend
 from perdure.runtime.replies import check_budget
@@ -40,6 +42,11 @@ async def delegate(run: Run, calls: Sequence[tuple[str, str, str]]) -> None:
                     yield e.ChildStarted(operation, creation.id_from(operation))
 
     check_budget(run.state)
+    for each in [run.state.operations[operation] for operation, _, _ in calls]:
+        if each.status is Outcome.NOT_STARTED and (found := admission.obstacle_as_recorded(run.state, run.now(), each)):
+            run.stage(found)
+            if isinstance(found, e.RequestOpened):
+                raise Stopped
     await run.decide(starting)
     for operation, agent, prompt in calls:
         state = run.state
@@ -77,23 +84,34 @@ async def _report(store: Store, row: Row) -> None:
 def _hearing_of(name: str, child: State | None, state: State, row: Row) -> Iterator[e.Event]:
     for operation in [operation for operation, each in state.children.items() if each == name]:
         if child is None:
-            yield e.ToolCallFinished(operation, Outcome.FAILED, f"Task {name} never began, or cannot be read.")
+            yield e.ToolCallInterrupted(operation, f"task {name} cannot be read", True, effect=Effect.UNSAFE)
+            yield given_up(state.operations[operation], f"task {name} never began, or cannot be read")
             continue
-        if any(each.may_be_alive for each in child.operations.values()):
-            yield e.ToolCallInterrupted(operation, f"a call of task {name} may still be running", False)
         yield e.UsageAdded(child.usage)
-        yield _result(operation, child)
+        yield from _outcome(operation, child)
     if state.status is Status.CANCELLING and row.worker is None:
         yield from transitions.cancelled(state)
 
 
-def _result(operation: str, child: State) -> e.ToolCallFinished:
+def _outcome(operation: str, child: State) -> Iterator[e.Event]:
+    """A child that acted and then did not complete is UNKNOWN, since to start another would repeat what it did."""
+    acted = [it for it in child.operations.values() if it.attempts and it.effect is not Effect.READ]
+    is_half_done = child.status is not Status.COMPLETED and any(
+        it.effect is not Effect.IDEMPOTENT and it.status is not Outcome.FAILED for it in acted
+    )
+    is_alive = any(each.may_be_alive for each in child.operations.values())
+    if is_alive or is_half_done:
+        cause = f"task {child.id} " + (
+            "has a call that may still be running" if is_alive else "acted, and did not complete"
+        )
+        yield e.ToolCallInterrupted(operation, cause, not is_alive, effect=Effect.UNSAFE)
     if child.status is Status.COMPLETED:
-        return succeeded(operation, child.result if isinstance(child.result, str) else json.dumps(child.result))
+        yield succeeded(operation, child.result if isinstance(child.result, str) else json.dumps(child.result))
+        return
     how = f"failed ({child.failure.reason}): {child.failure.error}" if child.failure else "was cancelled."
-    acted = [it for it in child.operations.values() if it.attempts and it.effect != "read"][-20:]
-    calls = "".join(f"\n{it.status}: {it.tool}({one_line(it.arguments, 80)})" for it in acted)
-    return e.ToolCallFinished(operation, Outcome.FAILED, f"Task {child.id} {how}" + f" Its calls:{calls}" * bool(calls))
+    calls = "".join(f"\n{it.status}: {it.tool}({one_line(it.arguments, 80)})" for it in acted[-20:])
+    text = f"Task {child.id} {how}" + f" Its calls:{calls}" * bool(calls)
+    yield e.ToolCallFinished(operation, Outcome.UNKNOWN if is_half_done else Outcome.FAILED, text)
 
 
 async def _cancel_children(store: Store, task: str) -> bool:

@@ -80,6 +80,8 @@ def cancelled(state: State, *, unconfirmed: bool = False, by: str | None = None)
 def retrying(state: State) -> Iterator[Event]:
     if state.status is not Status.FAILED or state.failure is None:
         raise refusal(state, "retried")
+    if state.relation == "child":  # it would work on where its parent's cancel and budget no longer reach
+        raise Refused(f"Task {state.id} is FAILED, and its parent {state.parent} goes on from that. Fork it instead.")
     if state.retries >= MAX_RETRIES:
         raise Refused(f"Task {state.id} is FAILED, and has had its {MAX_RETRIES} retries. Cancel it, or fork it.")
     error = state.failure.error

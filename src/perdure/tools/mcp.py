@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 CONNECT_S = 120  # npx may have to fetch the server first
 MAX_TOOLS = 1000
 PATIENCE = 10  # timeouts: for so long, the late result of a call that timed out is still waited for
-_REFUSALS = (-32600, -32601, -32602, -32700)  # JSON-RPC's codes for a request that was not carried out
+# JSON-RPC's codes for a request that was not carried out. The SDK also uses two others for an unreadable answer.
+_REFUSALS = (-32601, -32602)
 
 
 class MCPServer:
@@ -108,11 +109,18 @@ class MCPServer:
         return made
 
     async def _call(self, name: str, limit_s: Callable[[], float], arguments: dict[str, Any], ctx: ToolContext) -> str:
-        from mcp import MCPError
+        from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
         client = await self._client(ctx._hold_fds)
+        connection = self._connection
         try:
-            result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
+            try:
+                result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
+            except SessionNotFoundError:  # servers forget an idle session, and then run nothing for it
+                if connection is not None:
+                    connection[2].set()
+                client = await self._client(ctx._hold_fds)
+                result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
         except Exception as error:
             is_lost = not (isinstance(error, MCPError) and error.code in _REFUSALS)
             raise ToolError(f"MCP server {self.name}: {error}", transient=is_lost, may_have_acted=is_lost) from error

@@ -14,14 +14,16 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
 from perdure.tools.commands import Output
-from perdure.tools.supervisor import supervised
+from perdure.tools.supervisor import MAX_LINE_BYTES, supervised
 
 
 @asynccontextmanager
 async def over_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Any]:
     async with (
         httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None)) as client,
-        streamable_http_client(url, http_client=client, keep_open_on_network_error=False) as streams,
+        streamable_http_client(
+            url, http_client=client, keep_open_on_network_error=False, max_sse_event_size=MAX_LINE_BYTES
+        ) as streams,
     ):
         yield streams
 

@@ -63,7 +63,7 @@ class SubAgents:
 
     def note(self, message: Json) -> None:
         task, facts = message.get("task_id", ""), message.get("patch") or message
-        if message.get("subtype") == "task_started" and message.get("task_type") == "local_agent":
+        if message.get("subtype") == "task_started" and message.get("task_type") in ("local_agent", "local_workflow"):
             self._names[task] = f"{str(message.get('description'))[:100]!r} ({task})"
             self._endings.pop(task, None)  # one that had ended can be given more to do
         elif task in self._names and facts.get("status") in ("completed", "failed", "killed", "stopped"):

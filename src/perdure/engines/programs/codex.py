@@ -156,7 +156,8 @@ class _CodexTalk(Talk):
     async def _count(self, thread: str, usage: Json) -> None:
         if self._totals.get(thread) != usage["total"]:  # it is sent again when only the rate limits have changed
             self._totals[thread], last = usage["total"], usage["last"]
-            tokens = Tokens(last["inputTokens"], last["outputTokens"], last.get("cachedInputTokens") or 0)
+            cache = (last.get(name) or 0 for name in ("cachedInputTokens", "cacheWriteInputTokens"))
+            tokens = Tokens(last["inputTokens"], last["outputTokens"], *cache)
             await self.journal.used(self._model, "openai", tokens)
 
     async def _respond(self, name: object, method: str, params: Json, is_root: bool) -> None:

@@ -23,7 +23,7 @@ from perdure.runtime.replies import check_budget
 from perdure.runtime.requests import opening
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError
-from perdure.tools.tool import MAX_NAME, Tool
+from perdure.tools.tool import MAX_NAME
 
 
 class Journal:
@@ -77,10 +77,8 @@ class Journal:
         """Return when the call is recorded as RUNNING, or say why it must not run. A `question` asks for approval."""
         run, operation = self._run, self.operation(call)
         check_budget(run.state)
-        tool = Tool.from_schema(operation.tool, "", {}, _never_called)
-        arguments = tool.validate(operation.arguments)
         while isinstance(
-            found := admission.obstacle(run.state, run.now(), self.operation(call), tool, arguments), e.RequestOpened
+            found := admission.obstacle_as_recorded(run.state, run.now(), self.operation(call)), e.RequestOpened
         ):
             await self._decided(found)
         if found is None and question is not None and not run.state.settings.auto_approve:
@@ -173,7 +171,3 @@ def decisions(state: State) -> Iterator[str]:
 
 def _undecided(state: State) -> list[Operation]:
     return [operation for operation in state.operations.values() if operation.status is Outcome.NOT_STARTED]
-
-
-async def _never_called(*arguments: object) -> None:
-    """The program runs its tools. Ours only lends its way of comparing arguments."""

@@ -28,6 +28,7 @@ SILENT_S = 60
 TICK_S = 0.1
 EXIT_S = 2  # for a program that has been told to go, before it is made to
 FINISH_S = 60  # for a running call, once the task is to pause
+_WITHHELD = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")  # the last tells Claude Code that it runs inside another
 
 
 class Talk(ABC):
@@ -74,7 +75,7 @@ class Talk(ABC):
         run, errors = self.run, Output(4000)
         words, variables = await self.command()
         argv = [*self.options["command"], *words]
-        env = {name: value for name, value in os.environ.items() if name not in ("PERDURE_DB", "PERDURE_TOKEN")}
+        env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
         try:
             async with AsyncExitStack() as stack:
                 try:

@@ -174,7 +174,7 @@ function controls(task, { derived, status, stopping }) {
   };
   return [
     derived.runState === "paused" ? control("Resume") : derived.canCancelTask && control("Pause"),
-    status === "FAILED" && control("Retry"),
+    status === "FAILED" && task.relation !== "child" && control("Retry"),
     stopping === "pressed" && h("button", { disabled: true }, "Stopping…"),
     derived.isTerminal && button("Delete", remove, "quiet"),
   ];
