@@ -94,7 +94,7 @@ class _Journaled(AbstractCapability[Any]):
                     raise ToolError(_WANTS_RETRY + retry.message) from None
                 if retry.__cause__ is None:  # the library's own timeout leaves a thread running, unseen by any hook
                     tool.reconcile(lambda: None)
-                raise ToolError(retry.message, may_have_acted=True) from None
+                raise ToolError(retry.message.rstrip("."), may_have_acted=True) from None
 
         # The agent's own timeouts hold. A sync tool is on a thread of the library's, so only a read is given up on.
         options = {"timeout": "24h", **options}
