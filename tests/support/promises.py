@@ -57,7 +57,9 @@ class Office:
     async def decide(self, task, request):
         """What an honest person would say."""
         try:
-            if request["kind"] == "unknown_outcome":
+            if request["kind"] == "unknown_outcome" and "agent" in request["arguments"]:  # a child acted, in part
+                await task.resolve(happened=True, request=request["id"])
+            elif request["kind"] == "unknown_outcome":
                 happened = any(
                     self.effects[task.id, f"{name} {request['arguments']['key']}"] for name in ("pay", "refund")
                 )

@@ -30,6 +30,8 @@ def load_servers(path: str | os.PathLike[str], *, approval: bool = False) -> lis
             raise ValueError('it has no object named "mcpServers"')
         entries = {name: msgspec.convert(entry, _Entry) for name, entry in found["mcpServers"].items()}
         return [_server(name, entry, approval) for name, entry in entries.items() if not entry.disabled]
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"The MCP file {path} is not JSON, which has no comments or last commas: {error}.") from error
     except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ConfigError(f"The MCP file {path} cannot be used: {str(error).rstrip('.')}.") from error
 
