@@ -14,7 +14,8 @@ def test_a_refund_is_not_repeated_after_a_kill(fleet):
     fleet.model.script(Call("refund", order="7"), "refunded")
     task = fleet.killed_in("refund")
     assert "Its worker is gone" in fleet("show", task).stdout
-    assert fleet("attach", task[:6]).stdout == "refunded\n"
+    attached = fleet("attach", task[:6])
+    assert attached.stdout == "refunded\n" and "its hook found it done" in attached.stderr
     assert fleet.ledger() == ["refund 7"] and fleet.json("show", task)["operations"][0]["output"] == "found it"
 
 
@@ -105,3 +106,21 @@ def test_reading_imports_no_model_sdk_or_web_framework(perdure, words):
     done = subprocess.run(command, env=perdure.env, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"openai", "anthropic", "fastapi", "uvicorn", "starlette", "mcp"}
+
+
+def test_a_broken_hook_is_named_and_a_task_that_completes_with_an_unknown_call_is_marked(perdure):
+    perdure.model.script(Call("refund", order="7"), "done")
+    task = perdure.killed_in("refund")
+    (perdure.folder / "ledger").unlink()
+    said = perdure("attach", task).stderr
+    assert "hook failed (FileNotFoundError" in said and "still UNKNOWN: 1" in said
+    assert "[1 UNKNOWN]" in perdure("ls").stdout
+    assert "before it would repeat it" in perdure("resolve", task, "--happened", status=3).stderr
+
+
+def test_a_command_without_the_app_says_that_it_is_needed(perdure):
+    assert "built-in agent" in perdure("submit", "go", "--model", "openai:m", status=2).stderr
+    task = perdure.submit()
+    del perdure.env["PERDURE_APP"]
+    assert f"attach {task} --app FILE" in perdure("show", task).stdout
+    assert "wait for the agent clerk" in perdure("worker", "--until-idle").stderr

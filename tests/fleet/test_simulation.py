@@ -101,6 +101,18 @@ def simulate(seed):
     trial = Trial(seed)
     logs = trial.world.run(trial.run(), limit_s=900)
     assert not trial.trespasses, "a worker wrote to a task that it did not hold"
+    for (
+        task,
+        log,
+    ) in logs.items():  # a follow-up makes its parent's unknown call, and then has the script from its start
+        inherited = {it["operation"] for it in log if it.get("about") and not it["about"].startswith(task)}
+        for call in (
+            call
+            for it in log
+            for call in it.get("calls", ())
+            if call["operation"] in inherited & {*trial.office.starts}
+        ):
+            trial.office.effects[task, f"{call['tool']} {call['arguments'][-3]}"] -= 1
     assert not trial.office.repeated(), "a side effect was repeated"
     check_requests(requests_to(trial.agent))
     assert sum(log[0]["prompt"] == "scheduled" for log in logs.values()) == 1

@@ -5,6 +5,7 @@ import pytest
 from perdure import Agent, Refused, tool
 from perdure.testing import Call, ScriptedModel
 
+from support.promises import Office
 from support.running import at_rest, heard, of_type, outcomes, results, scripted, start
 from support.simulation import simulated
 
@@ -114,3 +115,15 @@ async def test_a_message_does_not_revive_a_failed_task(world):
     await task.wait()
     with pytest.raises(Refused, match="retry"):
         await task.send("hello")
+
+
+@simulated
+async def test_the_approval_of_a_call_that_has_succeeded_before_says_so(world):
+    calls = [Call("refund", key=key) for key in "121"]
+    task, texts = await start(world, scripted(*calls, "done", tools=Office().tools)), []
+    while requests := (await task.wait())["requests"]:
+        texts.append(requests[0]["text"])
+        with pytest.raises(TimeoutError):
+            await task.result(timeout="5s")
+        await task.approve()
+    assert texts[:2] == ["Run refund?"] * 2 and f"succeeded already, as {task.id}-op1" in texts[2]

@@ -7,6 +7,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from perdure import BlockingRuntime
+
 from support.client import TOKEN, Client
 from support.model_server import KEY
 from support.programs import free_port, until
@@ -76,7 +78,8 @@ class Shell:
         return task
 
     def reaches(self, task, status):
-        return until(lambda: (found := self.json("show", task))["status"] == status and found)
+        with BlockingRuntime(db=self.env["PERDURE_DB"], worker=False) as runtime:
+            return until(lambda: (found := runtime.task(task).show())["status"] == status and found)
 
     def ledger(self, name="ledger"):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []

@@ -1,5 +1,6 @@
 """A handle on a task. It holds only the id, so it is right in any process and at any time."""
 
+import asyncio
 import os
 import re
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from perdure.api import checks
+from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, NotFound, Quarantined, Refused, TaskCancelled, TaskFailed
 from perdure.core.events import Decision, Record, Relation, TaskCreated
 from perdure.core.status import ENDED, Status
@@ -66,18 +68,18 @@ class Task:
                 yield event_json(record)
             after = page[-1].seq
 
-    async def result(self) -> Any:
+    async def result(self, *, timeout: Duration | None = None) -> Any:
         """Wait for the end, through any pause and any wait for a person. Raises TaskFailed or TaskCancelled."""
-        task = await self._until(lambda task: task["status"] in ENDED)
+        task = await self._until(lambda task: task["status"] in ENDED, timeout)
         if task["status"] == Status.FAILED:
             raise TaskFailed(task["reason"], task["error"])
         if task["status"] == Status.CANCELLED:
             raise TaskCancelled(f"Task {self.id} was cancelled.")
         return task["result"]
 
-    async def wait(self) -> Json:
-        """Wait until the task has ended, is paused, or needs a person."""
-        await self._until(is_at_rest)
+    async def wait(self, *, timeout: Duration | None = None) -> Json:
+        """Wait until the task has ended, is paused, or needs a person. A TimeoutError leaves the task as it is."""
+        await self._until(is_at_rest, timeout)
         return await self.show()
 
     async def attach(self) -> Json:
@@ -183,7 +185,9 @@ class Task:
             raise NotFound(f"Task {self.id} has been deleted.")
         return row
 
-    async def _until(self, condition: Callable[[Json], bool]) -> Json:
+    async def _until(self, condition: Callable[[Json], bool], timeout: Duration | None = None) -> Json:
+        if timeout is not None:
+            return await asyncio.wait_for(self._until(condition), seconds(timeout, "timeout"))
         with self._store.watch.of(await self._whole_id()) as watched:
             while not condition(task := row_json(row := await self._row())):
                 if row.quarantine:

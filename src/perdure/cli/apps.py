@@ -12,7 +12,7 @@ from types import ModuleType
 
 from perdure.api import checks
 from perdure.api.agent import Agent
-from perdure.cli.program import Options
+from perdure.cli.program import Options, given
 from perdure.core.errors import ConfigError
 from perdure.engines import ClaudeCode, Codex
 
@@ -44,8 +44,10 @@ def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
         return [
             Agent(BUILT_IN, model=options.model, instructions=_INSTRUCTIONS, tools=tools, auto_approve=yes, folder=".")
         ]
-    if yes or options.mcp or options.engine:
-        raise ConfigError("--yes, --mcp and --engine are for the built-in agent. With --app, set them in the Agent.")
+    if yes or options.mcp or options.engine or given("model"):
+        raise ConfigError(
+            "--model, --engine, --mcp and --yes are for the built-in agent. With --app, set your Agent's."
+        )
     found = [value for value in vars(_import(options.app)).values() if isinstance(value, Agent)]
     if not found:
         raise ConfigError(f'{options.app} has no Agent at its top level. Add one: agent = Agent("name", model=...).')
@@ -77,8 +79,10 @@ def _import(app: str) -> ModuleType:
         ours = (str(Path(__file__).parents[1]), "<", str(Path(importlib.__file__).parent))
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}. Mend it, or --app."
-        raise ConfigError(f"The app {app} cannot be imported{place}: {cause}") from error
+        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+        raise ConfigError(
+            f"The app {app} cannot be imported{place}: {cause}\nMend it, or give --app another."
+        ) from error
 
 
 def _import_file(path: Path) -> ModuleType:

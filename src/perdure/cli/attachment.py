@@ -154,6 +154,9 @@ class Attachment:
             tell((f"Task {task['id']} is FAILED ({task['reason']}): {task['error']}", "red"))
         elif state != "COMPLETED":
             tell(f"Task {task['id']} is {state}.")
+        if task["unknowns"] and state in ENDED:
+            way = describe.command_line(self._options, f"show {task['id']}")
+            tell((f"Calls whose outcome is still UNKNOWN: {task['unknowns']}. To see them: {way}", "yellow"))
         for request in [it for each in (task, *await self._asking_children()) for it in each["requests"]]:
             for line in () if self._is_interactive or self._options.json else describe.request_lines(request):
                 tell(*line)

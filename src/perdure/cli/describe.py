@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from perdure.api.runtime import Runtime
+from perdure.cli.apps import BUILT_IN
 from perdure.cli.output import Span, as_text, between, local, say, status, table
 from perdure.cli.program import Options
 from perdure.core.operations import parse_arguments
@@ -77,7 +78,7 @@ async def next_step(options: Options, runtime: Runtime, task: Json) -> str | Non
         )
     alive = [worker for worker in await runtime.workers() if worker["alive"]]
     is_served = any(task["agent"] in each["agents"] or each["attached_to"] == id for each in alive)
-    attach = command_line(options, f"attach {id}")
+    attach = command_line(options, f"attach {id}") + ("" if options.app or task["agent"] == BUILT_IN else " --app FILE")
     if state == "PAUSED":
         return f"To go on: {command_line(options, f'resume {id}')}" + ("" if is_served else f" && {attach}")
     if task["requests"] or any(worker["id"] == task["worker"] for worker in alive) or is_served:

@@ -103,6 +103,7 @@ class Progress:
             return None
         mark, style = _MARKS[event.outcome]
         took = "" if started is None else f"  {duration(at - started)}"
+        took = "  (not run again: its hook found it done)" if event.reconciled else took
         output = one_line(mask(event.output[:800]), 70 if event.outcome is e.Outcome.SUCCEEDED else 200)
         return [(f"{mark} ", style), call, (f"{took}  {output}", "dim")]
 

@@ -103,4 +103,5 @@ async def inbox(options: Options, user: User = None) -> None:
 
 def _row(task: Json) -> list[Span]:
     state, cause = ("QUARANTINED", f" [{task['error']}]") if task["quarantined"] else (task["status"], "")
-    return [task["id"], status(state), task["agent"], between(task["created_at"]), task["title"] + cause]
+    doubt = f"[{task['unknowns']} UNKNOWN] " if task["unknowns"] else ""
+    return [task["id"], status(state), task["agent"], between(task["created_at"]), doubt + task["title"] + cause]

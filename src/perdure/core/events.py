@@ -254,6 +254,7 @@ class ToolCallFinished(Event, tag="tool_call_finished"):
     output: str
     late: bool = False  # the real result of a call that had been given up as UNKNOWN
     same_as: str | None = None  # not run: answered from this earlier operation
+    reconciled: bool = False  # not run again: its hook found this result
 
 
 # Plans

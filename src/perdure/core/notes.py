@@ -31,7 +31,7 @@ def _progress(state: State) -> str:
     if done:
         lines.append(f"Calls finished: {len(done)}. The latest: {_list(done)}")
     if running := [each for each in state.batch if each.status is Outcome.RUNNING]:
-        lines.append(f"Interrupted; see its result before you rely on it: {_list(running)}")
+        lines.append(f"These were running; each has its result above, and one that succeeded is done: {_list(running)}")
     return "\n".join(lines + _unknowns(state))
 
 

@@ -46,6 +46,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     recoveries: int = 0
     wake_at: float | None = None
     requests: list[Json] = []
+    unknowns: int = 0
 
 
 class Row(Struct):
@@ -92,6 +93,7 @@ def summary_of(state: State) -> Summary:
         state.recoveries,
         state.wake_at,
         [] if state.status in ENDED else [request_json(state, each) for each in state.open_requests.values()],
+        sum(each.status is Outcome.UNKNOWN for each in state.doubts.values()) if state.doubts else 0,
     )
 
 
@@ -129,6 +131,7 @@ def row_json(row: Row) -> Json:
         "seq": row.seq,
         "retries": summary.retries,
         "recoveries": summary.recoveries,
+        "unknowns": summary.unknowns,
         "created_at": iso(row.created_at),
         "updated_at": iso(summary.updated_at),
         "finished_at": iso(row.finished_at),

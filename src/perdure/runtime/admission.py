@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import chain
 
 from perdure.core.events import Outcome, RequestOpened, RequestSettled, ToolCallFinished
 from perdure.core.operations import Operation, parse_arguments
@@ -29,7 +30,11 @@ def obstacle(
     if state.settings.auto_approve or operation.attempts or not tool.needs_approval(arguments):
         return None
     shown = parse_arguments(arguments.text)
-    return opening(state, now, "approval", f"Run {tool.name}?", operation=operation.id, arguments=shown)
+    text = f"Run {tool.name}?"
+    for each in chain(state.inherited.values(), state.operations.values()):
+        if each.tool == tool.name and each.status is Outcome.SUCCEEDED and parse_arguments(each.arguments) == shown:
+            text = f"Run {tool.name} again? The same call has succeeded already, as {each.id}."
+    return opening(state, now, "approval", text, operation=operation.id, arguments=shown)
 
 
 def obstacle_as_recorded(state: State, now: float, operation: Operation) -> ToolCallFinished | RequestOpened | None:

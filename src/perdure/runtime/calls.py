@@ -1,8 +1,11 @@
 """One tool call, from its intent to its result, over every attempt and interruption."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
+
+import msgspec
 
 from perdure.core import events as e
 from perdure.core.effects import Effect
@@ -24,6 +27,12 @@ WIND_DOWN_S = 5  # for a call that has been told to stop, before it counts as a 
 
 # Lets the caller hold a result back, or replace it, just before it is recorded.
 Review = Callable[[e.ToolCallFinished], Awaitable[e.ToolCallFinished]]
+
+_UNSETTLED: dict[object, str] = {
+    None: ", and its reconcile hook could not tell",
+    NOT_HAPPENED: ", and though its reconcile hook found no effect, the call may still be running",
+}
+_log = logging.getLogger("perdure.task")
 
 
 def not_run(operation: Operation, why: str) -> e.ToolCallFinished:
@@ -158,7 +167,7 @@ class Call:
 
     async def _reconciled(self) -> e.ToolCallFinished | None:
         run, tool = self._run, self._tool
-        finding = None
+        finding, remark = None, ""
         if tool.has_reconciler:
             if run.must_abort() and not self._is_cancelled:
                 raise Stopped  # whoever runs the task next will ask the hook
@@ -168,12 +177,17 @@ class Call:
             finally:
                 work.cancel()
                 run.adopt(work, may_act=False)
-            if work.done() and not work.cancelled() and work.exception() is None:
-                finding = work.result()
+            has_ended = work.done() and not work.cancelled()
+            if has_ended and work.exception() is None:
+                finding, remark = work.result(), _UNSETTLED.get(work.result(), "")
             elif run.must_let_go():
                 raise Stopped
+            else:
+                error = work.exception() if has_ended else None
+                remark = f", and its reconcile hook failed ({describe(error) if error else 'it timed out'})"
+                _log.warning("The reconcile hook of call %s failed.", self._id, extra={"operation": self._id})
         if isinstance(finding, str):
-            return succeeded(self._id, finding)
+            return msgspec.structs.replace(succeeded(self._id, finding), reconciled=True)
         # An attempt that nobody saw end may still act, whatever the world looks like now.
         operation = self._operation
         if finding is NOT_HAPPENED and operation.interruption and operation.interruption.ended:
@@ -182,7 +196,7 @@ class Call:
             return None
         if operation.effect is not Effect.UNSAFE:  # the tool has since been declared unsafe, and the stricter holds
             run.stage(e.ToolCallInterrupted(self._id, self._cause, not operation.may_be_alive, effect=Effect.UNSAFE))
-        return given_up(self._operation, self._cause)
+        return given_up(self._operation, self._cause + remark)
 
     async def _record_late(self, work: asyncio.Future[str]) -> None:
         await self._run.wait(self._run.must_let_go, work)

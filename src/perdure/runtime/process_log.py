@@ -1,4 +1,4 @@
-"""A line in the process's log for each change of status and each call. It names things, and quotes nothing."""
+"""A line in the process's log for each change of status, call and failure. It names things, and quotes nothing."""
 
 import logging
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ def log_commit(state: State, events: Sequence[e.Event], took_s: float) -> None:
             call = state.operations[event.operation]
             tool = call.tool if call.attempts else "not run"  # a name that no tool has is the model's text
             _log.info("Call %s (%s): %s.", call.id, tool, event.outcome, extra={**ids, "operation": call.id})
+        elif isinstance(event, e.FailureHandled):
+            _log.info("Task %s: %s failed, and the next move is: %s.", state.id, event.subject, event.move, extra=ids)
         elif event.to is not None:
             reason = f" ({event.reason})" if isinstance(event, e.Failed) else ""
             _log.info("Task %s is %s%s.", state.id, event.to, reason, extra=ids)

@@ -37,6 +37,10 @@ def opening(state: State, now: float, kind: RequestKind, text: str, **fields: An
 def settling(
     state: State, is_held: bool, now: float, name: str | None, decision: Decision, text: str | None, by: str | None
 ) -> Iterator[Event]:
+    if decision in ("happened", "not_happened") and name is None and state.doubts and not state.open_requests:
+        raise Refused(
+            f"Task {state.id} is {state.status}, and asks about an unknown call only before it would repeat it."
+        )
     request = _find(state, name)
     opened = request.opened
     if (opened.expires_at or now) < now:

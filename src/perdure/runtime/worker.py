@@ -59,6 +59,7 @@ class Worker:
         self._agents = agents
         self._limits = limits
         self._agent_limits = {name: agent.concurrency for name, agent in agents.items() if agent.concurrency}
+        self._heard_of = set(agents)
         self._only = only
         self._shared = Shared(chance)
         names = f"#{only}" if only else " ".join(agents)
@@ -176,7 +177,11 @@ class Worker:
 
     def _look(self, connection: Connection) -> tuple[list[str] | None, dict[Lane, float], Counter[Lane]]:
         only = None if self._only is None else [self._only, *kin.descendants(connection, self._only)]
-        lanes = {lane: at for lane, at in workers.lanes(connection, only).items() if lane.agent in self._agents}
+        every = workers.lanes(connection, only)
+        for agent in {lane.agent for lane in every} - self._heard_of:
+            self._heard_of.add(agent)
+            _log.info("Tasks wait for the agent %s, which worker %s does not know. See --app.", agent, self.id)
+        lanes = {lane: at for lane, at in every.items() if lane.agent in self._agents}
         is_limited = lanes and (self._agent_limits or self._limits.user_concurrency)
         return only, lanes, workers.busy_lanes(connection) if is_limited else Counter()
 

@@ -115,6 +115,7 @@ class Task(TypedDict):
     seq: int
     retries: int
     recoveries: int
+    unknowns: int
     created_at: str
     updated_at: str
     finished_at: str | None

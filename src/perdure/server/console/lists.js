@@ -73,6 +73,7 @@ export function tasksView(until) {
           "span",
           "title",
           task.title,
+          task.unknowns > 0 && h("small", {}, `${task.unknowns} unknown`),
           task.relation && h("small", {}, task.relation.replace("_", "-")),
           task.reason && h("small", {}, task.reason),
         ),

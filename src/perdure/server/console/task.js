@@ -100,10 +100,7 @@ class Conversation {
       const timeline = (this.#latest = new Timeline((seq) => askToFork(task, seq)));
       events.forEach((event) => timeline.add(event));
       const link = h("a", { href: `/tasks/${task}` }, task);
-      return [
-        timeline.element,
-        place < this.#runs.length - 1 && h("div", "mark", "It goes on from here, where task ", link, " was"),
-      ];
+      return [timeline.element, place < this.#runs.length - 1 && h("div", "mark", "All above is from task ", link)];
     });
     this.#drawn = 0;
     const earlier = this.#earlier,
@@ -194,6 +191,7 @@ function details(task) {
     Took: task.finished_at && duration(Date.parse(task.finished_at) - Date.parse(task.created_at)),
     Wakes: task.wake_at && clock(task.wake_at),
     Usage: spent(task.usage),
+    "Unknown calls": task.unknowns,
     Recovered: task.recoveries && `${task.recoveries}×`,
     Retried: task.retries && `${task.retries}×`,
     Parent: task.parent && h("a", { href: `/tasks/${task.parent}` }, task.parent),
@@ -263,8 +261,10 @@ export function taskView(id, until) {
         ),
       ),
     ]);
-    refill(aside, [task.steps, task.usage, task.finished_at, task.wake_at, task.recoveries, task.retries], () =>
-      details(task),
+    refill(
+      aside,
+      [task.steps, task.usage, task.finished_at, task.wake_at, task.recoveries, task.retries, task.unknowns],
+      () => details(task),
     );
     conversation.update();
     refill(draft, [machine.draft, derived.runState], () => [

@@ -166,7 +166,8 @@ export class Timeline {
     if (event.type === "tool_call_finished") {
       row.isOver = true;
       fill(row.status, badge(event.outcome));
-      fill(row.took, row.startedAt ? duration(Date.parse(event.at) - row.startedAt) : "");
+      const took = row.startedAt ? duration(Date.parse(event.at) - row.startedAt) : "";
+      fill(row.took, event.reconciled ? "its hook found it done" : took);
       fill(row.output, visible(event.output));
       if (!event.late) this.#forkSeq.at = event.seq;
     }
