@@ -44,7 +44,7 @@ def test_ctrl_c_pauses_after_the_running_call_and_names_the_way_on(perdure):
         until(perdure.ledger)
         process.send_signal(signal.SIGINT)
         [task] = [each["id"] for each in perdure.json("ls")]
-        until(lambda: perdure.events(task)[-1]["type"] == "pause_requested")
+        perdure.logs(task, "pause_requested")
     assert process.wait() == 4 and f"perdure resume {task} && perdure attach {task}" in process.output()
     perdure("resume", task)
     assert perdure("attach", task).stdout == "done\n" and perdure.ledger() == ["pay 1"]

@@ -17,9 +17,17 @@ from support.programs import program, until
 expect.set_options(timeout=30_000)
 
 
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the session, since Playwright's loop must be gone before any async test runs."""
+    chromium = program("chromium", "apt install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
 @pytest.fixture
-def visit():
-    """Opens a path in a new tab. Playwright's loop must be gone before any async test runs."""
+def visit(browser):
+    """Opens a path in a new tab."""
 
     def open_tab(server, path):
         page = context.new_page()
@@ -27,9 +35,8 @@ def visit():
         page.goto(f"{server.url}{path}#token={TOKEN}")
         return page
 
-    errors, chromium = [], program("chromium", "apt install chromium")
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=chromium).new_context()
+    errors = []
+    with browser.new_context() as context:
         yield open_tab
     assert not errors
 

@@ -99,7 +99,7 @@ def test_a_pause_lets_the_command_finish_and_messages_arrive_once(perdure):
         _, task = perdure.worker(), perdure.submit("go", "--yes")
         until(perdure.ledger)
         pausing = perdure.start("pause", task)
-        until(lambda: "pause_requested" in [event["type"] for event in perdure.events(task)])
+        perdure.logs(task, "pause_requested")
     assert pausing.wait() == 0 and calls(perdure.json("show", task))[0] == "SUCCEEDED" and not processes(perdure)
     perdure("send", task, "heron"), perdure("resume", task)
     perdure.reaches(task, "COMPLETED")

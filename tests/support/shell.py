@@ -81,6 +81,10 @@ class Shell:
         with BlockingRuntime(db=self.env["PERDURE_DB"], worker=False) as runtime:
             return until(lambda: (found := runtime.task(task).show())["status"] == status and found)
 
+    def logs(self, task, kind):
+        with BlockingRuntime(db=self.env["PERDURE_DB"], worker=False) as runtime:
+            assert any(event["type"] == kind for event in runtime.task(task).events())
+
     def ledger(self, name="ledger"):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
 

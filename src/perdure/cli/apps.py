@@ -79,7 +79,11 @@ def _import(app: str) -> ModuleType:
         ours = (str(Path(__file__).parents[1]), "<", str(Path(importlib.__file__).parent))
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        cause = str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+        cause = (
+            str(error)
+            if isinstance(error, ConfigError)
+            else f"{type(error).__name__}: {error}. Mend the app, or name another."
+        )
         raise ConfigError(
             f"The app {app} cannot be imported{place}: {cause}\nMend it, or give --app another."
         ) from error

@@ -48,6 +48,6 @@ class TaskCancelled(PerdureError):
 
 def missing_extra(what: str, extra: str, package: str) -> ConfigError:
     return ConfigError(
-        f"{what} needs the extra `{extra}`. In a clone of Perdure, run: pip install '.[{extra}]'\n"
+        f"{what} needs the extra `{extra}`. In a clone of Perdure, run: pip install '.[{extra}]'. "
         f"Without a clone: pip install '{package}'"
     )
