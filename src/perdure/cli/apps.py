@@ -84,9 +84,7 @@ def _import(app: str) -> ModuleType:
             if isinstance(error, ConfigError)
             else f"{type(error).__name__}: {error}. Mend the app, or name another."
         )
-        raise ConfigError(
-            f"The app {app} cannot be imported{place}: {cause}\nMend it, or give --app another."
-        ) from error
+        raise ConfigError(f"The app {app} cannot be imported{place}: {cause}") from error
 
 
 def _import_file(path: Path) -> ModuleType:
