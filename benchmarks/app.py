@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 
-from benchmarks.workload import agent_of
+from benchmarks.workload import act, agent_of
 from perdure import Agent, tool
 from perdure.core.messages import Reply
 from perdure.testing import Call, ScriptedModel
@@ -36,4 +36,4 @@ held = Agent("held", model=ScriptedModel([Call("stamp", seconds=50), "done"]), t
 asker = Agent("asker", model=ScriptedModel([Call("stamp"), Call("stamp", ask=True), "done"]), tools=[stamp])
 waiter = Agent("waiter", model=ScriptedModel([Call("ask_user", question="?")]))
 talker = Agent("talker", model=Talker([]))
-hosted = Agent("hosted", model="openai-chat:m", tools=busy.tools.values(), max_iterations=999)
+hosted = Agent("hosted", model="openai-chat:m", tools=[act], max_iterations=999)

@@ -1,7 +1,6 @@
 """Scratch stores, and how figures are printed."""
 
 import atexit
-import os
 import tempfile
 from contextlib import contextmanager
 from functools import cache
@@ -33,8 +32,7 @@ def scratch(store):
 
 def size_of(db):
     if not db.startswith("postgres"):
-        apsw.Connection(db).wal_checkpoint()
-        return os.path.getsize(db)
+        return apsw.Connection(db).execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").get
     with psycopg.connect(db) as connection:
         return int(
             connection.execute("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables").fetchone()[0]
