@@ -25,14 +25,17 @@ def task_state(state: State) -> str:
     return "\n".join(lines)
 
 
-def _progress(state: State) -> str:
+def finished_calls(state: State) -> list[str]:
+    """For a program whose own record may have been cut short."""
     done = [each for each in state.operations.values() if each.status is Outcome.SUCCEEDED]
-    lines = ["Go on from where you were. Do not repeat an action that has finished.", *_steps(state)]
-    if done:
-        lines.append(f"Calls finished: {len(done)}. The latest: {_list(done)}")
-    if running := [each for each in state.batch if each.status is Outcome.RUNNING]:
-        lines.append(f"These were running; each has its result above, and one that succeeded is done: {_list(running)}")
-    return "\n".join(lines + _unknowns(state))
+    return [f"The latest calls that succeeded: {_list(done)}"] if done else []
+
+
+def _progress(state: State) -> str:
+    """Calls are counted and not spelled out: a small model takes a call in its latest message for one to make."""
+    made = sum(each.status is not Outcome.NOT_STARTED for each in state.operations.values())
+    advice = "Do not repeat an action that has finished. Go on with what is left, or give your answer if nothing is."
+    return "\n".join([f"Calls made: {made}. {advice}", *_steps(state), *_unknowns(state)])
 
 
 def _steps(state: State) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from perdure.core import events as e
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
-from perdure.core.notes import resume_note
+from perdure.core.notes import finished_calls, resume_note
 from perdure.core.state import State
 from perdure.engines.programs import journal
 from perdure.engines.programs.talk import Talk
@@ -58,7 +58,7 @@ def _taking_up(state: State) -> Iterator[e.Event]:
     yield from journal.cut_off(state, "its program was lost", ended=False)
     if memory.get("answer") is None and memory.get("told"):
         note = resume_note(state, "You were stopped, and so was all that you had running in the background.")
-        yield e.NoteAdded("resume", "\n".join([note.text, *journal.decisions(state)]))
+        yield e.NoteAdded("resume", "\n".join([note.text, *finished_calls(state), *journal.decisions(state)]))
     yield from delivering(state, answer_has_ended=memory.get("answer") is not None and not _has_unread_message(state))
     if memory.get("answer") is not None and _has_unread_message(state):
         yield e.EngineNoted({"answer": None})
