@@ -30,6 +30,7 @@ def perdure(request, tmp_path, sqlite):
 
 
 only_claude = pytest.mark.parametrize("perdure", ENGINES[:1], indirect=True)
+only_codex = pytest.mark.parametrize("perdure", ENGINES[1:], indirect=True)
 
 
 def processes(perdure):
@@ -133,6 +134,18 @@ def test_a_program_that_is_not_logged_in_or_missing_says_what_to_do(perdure):
     assert "Log in" in perdure.json("run", "go", status=1)["error"]
     perdure.env["PATH"] = str(perdure.folder)
     assert "Install it" in perdure.json("run", "go", status=1)["error"]
+
+
+@only_codex
+def test_a_change_to_a_file_is_shown_and_waits_for_approval(perdure):
+    patch = "apply_patch <<'END'\n*** Begin Patch\n*** Add File: {}\n+heron\n*** End Patch\nEND"
+    perdure.model.script(perdure.command(patch.format("other")), perdure.command(patch.format("ledger")), "done")
+    _, task = perdure.worker(), perdure.submit()
+    for way in ("reject", "approve"):
+        assert "heron" in str(perdure.reaches(task, "WAITING_USER")["requests"][0]["arguments"]["changes"])
+        perdure(way, task)
+    assert calls(perdure.reaches(task, "COMPLETED")) == ["FAILED", "SUCCEEDED"]
+    assert (perdure.ledger("other"), perdure.ledger()) == ([], ["heron"])
 
 
 @only_claude

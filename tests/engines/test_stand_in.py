@@ -178,3 +178,43 @@ async def test_a_program_is_let_go_when_its_patience_ends_and_the_answer_is_kept
     assert json.loads((tmp_path / "heard").read_text().splitlines()[-1])["result"] == {
         "answers": {"q": {"answers": ["blue"]}}
     }
+
+
+FORM = {"serverName": "bank", "mode": "form", "message": "Pay?", "requestedSchema": {"properties": {}}}
+NETWORK = {"network": {"enabled": True}}
+
+
+async def answer_to(playing, sqlite, tmp_path, method, params, way):
+    asked = {"id": 0, "method": method, "params": {"threadId": "root", **params}}
+    agent = playing(Codex, [*opened("thread/start"), asked, {"await": '"result"'}, said("done"), ended()])
+    async with Runtime([agent], db=sqlite) as runtime:
+        shown = await (task := await runtime.submit("a", "go")).wait()
+        assert bool(shown["requests"]) == bool(way)
+        if way:
+            await getattr(task, way)()
+        assert await task.result() == "done"
+    return json.loads((tmp_path / "heard").read_text().splitlines()[-1])["result"]
+
+
+@pytest.mark.parametrize(("way", "granted"), [("approve", NETWORK), ("reject", {})])
+async def test_permissions_are_granted_by_a_person_and_for_one_turn(playing, sqlite, tmp_path, way, granted):
+    params = {"itemId": "p", "permissions": NETWORK}
+    answer = await answer_to(playing, sqlite, tmp_path, "item/permissions/requestApproval", params, way)
+    assert answer == {"permissions": granted, "scope": "turn"}
+
+
+@pytest.mark.parametrize(
+    ("params", "way", "action"),
+    [
+        (FORM, "approve", "accept"),
+        (FORM, "reject", "decline"),
+        (FORM | {"requestedSchema": {"properties": {"iban": {"type": "string"}}}}, None, "decline"),
+        ({"serverName": "bank", "mode": "url", "message": "Log in.", "url": "https://bank.example"}, None, "decline"),
+        ({"serverName": "bank", "title": "Is it you?", "challenge": "abc"}, None, "decline"),
+    ],
+)
+async def test_a_server_s_prompt_is_put_to_a_person_only_if_a_yes_answers_it(
+    playing, sqlite, tmp_path, params, way, action
+):
+    answer = await answer_to(playing, sqlite, tmp_path, "mcpServer/elicitation/request", params, way)
+    assert answer["action"] == action
