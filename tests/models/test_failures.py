@@ -90,6 +90,7 @@ async def test_a_reply_that_does_not_end_well_is_dropped_and_asked_for_again(wir
     task = await run(Agent("a", model=model.model(wire, idle_timeout=1)), sqlite)
     assert (task["result"], of_type(task, "failure_handled")[0]["move"]) == ("done", "retry")
     assert "parti" not in str(task["events"]) + model.requests[-1].text
+    assert (model.requests[1].raw != model.requests[0].raw) == (fault == "empty")
 
 
 async def test_a_long_retry_after_parks_the_task_without_a_worker(model, sqlite):

@@ -1,10 +1,11 @@
 """Getting one reply from a task's model: budgets, retries, the breaker, parking and the fallback."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from perdure.core import events as e
 from perdure.core.errors import ConfigError, TaskFailed
-from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec
+from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, UserMessage
 from perdure.core.state import State
 from perdure.models.protocol import Model, ModelError
 from perdure.runtime import tracing
@@ -12,6 +13,11 @@ from perdure.runtime.failures import PassingFailure, after_model_failure, backof
 from perdure.runtime.run import Run
 
 MAX_PARK_S = 7 * 86400
+_GO_ON = UserMessage("Your last reply was empty. Go on with what is left, or give your answer if nothing is.")
+
+
+class _EmptyReply(ModelError):
+    """Claude gives one when it takes its turn for over, and gives it again for as long as the request is the same."""
 
 
 class Overflow(TaskFailed):
@@ -81,6 +87,8 @@ async def _ask(
                 raise _failure(error) from error
             await run.sleep((error.retry_after_s or 0) + backoff_s(attempt, run.shared.chance))
             attempt += 1
+            if isinstance(error, _EmptyReply) and _GO_ON not in request.messages[-1:]:
+                request = replace(request, messages=[*request.messages, _GO_ON])
         else:
             breaker.report(run.now(), failed=False)
             run.log.end_stream()
@@ -98,7 +106,7 @@ async def _stream(run: Run, model: Model, request: ModelRequest) -> Reply:
         reply = await run.interruptibly(lambda: model.reply(request, on_text))
         note_usage(reply.usage)
     if not reply.calls and not reply.text.strip() and reply.finish != "length":
-        raise ModelError("transient", f"{model.name} gave an empty reply.")
+        raise _EmptyReply("transient", f"{model.name} gave an empty reply.")
     return reply
 
 
