@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := bin/python -m pip install --quiet --disable-pip-version-check
-TEST := bin/pytest -n 4 -rsf -q
+TEST := bin/pytest -n 4 --dist worksteal -rsf -q
 
 .PHONY: demo test test-oldest lint chaos bench
 

@@ -1,8 +1,14 @@
+import gc
+
 import pytest
 
 from support.model_server import ModelServer
 from support.postgres import Postgres
 from support.shell import Shell
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all the SDKs that the tests have imported
 
 
 @pytest.fixture

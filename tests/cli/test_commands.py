@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -83,6 +84,8 @@ def test_text_never_acts_on_the_terminal(perdure):
     outputs += [perdure(*words) for words in (["ls"], ["inbox"], ["show", task], ["events", task])]
     for text in (done.stdout + done.stderr for done in outputs):
         assert "[red]x" in text and not {"\x1b", "\x07", "\u202e"} & set(text)
+    lines = perdure("events", task, "--json", "--after", "1").stdout.splitlines()
+    assert list(map(json.loads, lines)) == perdure.events(task)[1:]
 
 
 @pytest.mark.parametrize("flags", [[], ["--yes"]])

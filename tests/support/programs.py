@@ -40,10 +40,12 @@ def is_alive(pid):
 
 
 def until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    """It looks less often as it waits longer, to leave the processor to what it is waiting for."""
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {inspect.getsource(condition).strip()}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"still false after {seconds} s: {inspect.getsource(condition).strip()}"
+        time.sleep(min(0.01 + waited / 8, 0.2))
     return found
 
 

@@ -39,7 +39,8 @@ class Shell:
         return json.loads(self(*words, "--json", **options).stdout)
 
     def events(self, task):
-        return [json.loads(line) for line in self("events", task, "--json").stdout.splitlines()]
+        with self.watching(task) as watched:
+            return list(watched.events(follow=False))
 
     def start(self, *words):
         log = self.folder / f"output-{len(self.started)}"
@@ -78,12 +79,18 @@ class Shell:
         return task
 
     def reaches(self, task, status):
-        with BlockingRuntime(db=self.env["PERDURE_DB"], worker=False) as runtime:
-            return until(lambda: (found := runtime.task(task).show())["status"] == status and found)
+        with self.watching(task) as watched:
+            return until(lambda: (found := watched.show())["status"] == status and found)
 
     def logs(self, task, kind):
+        with self.watching(task) as watched:
+            assert any(event["type"] == kind for event in watched.events())
+
+    @contextmanager
+    def watching(self, task):
+        """From this process, which costs far less than starting a command."""
         with BlockingRuntime(db=self.env["PERDURE_DB"], worker=False) as runtime:
-            assert any(event["type"] == kind for event in runtime.task(task).events())
+            yield runtime.task(task)
 
     def ledger(self, name="ledger"):
         return (self.folder / name).read_text().splitlines() if (self.folder / name).exists() else []
