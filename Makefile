@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := bin/python -m pip install --quiet --disable-pip-version-check
+# pip compiles on one core. Like pip, this passes over a package's files that are not valid Python.
+COMPILE := bin/python -m compileall -qq -j0 .venv/lib || true
 TEST := bin/pytest -n 4 --dist worksteal -rsf -q
 
 .PHONY: demo test test-oldest lint chaos bench
@@ -31,11 +33,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	.venv/$(INSTALL) --editable .
+	.venv/$(INSTALL) --no-compile --editable .
+	@.venv/$(COMPILE)
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	.venv/$(INSTALL) --editable '.[dev]'
+	.venv/$(INSTALL) --no-compile --editable '.[dev]'
+	@.venv/$(COMPILE)
 	@touch $@ .venv/.installed
 
 # Without npm, the tests that need these say so and are skipped.
