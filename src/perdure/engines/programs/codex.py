@@ -170,9 +170,8 @@ class _CodexTalk(Talk):
         elif method == "item/permissions/requestApproval":
             is_granted = await self._approved(call, method, shown, params)
             result = {"permissions": params["permissions"] if is_granted else {}, "scope": "turn"}
-        elif (
-            method == "mcpServer/elicitation/request"
-        ):  # a yes fills in no fields, visits no URL and proves no identity
+        elif method == "mcpServer/elicitation/request":
+            # A yes fills in no fields, visits no URL and proves no identity.
             is_plain = "requestedSchema" in params and not params["requestedSchema"].get("properties")
             is_granted = is_plain and await self._approved(call, method, shown, params)
             result = {"action": "accept", "content": {}} if is_granted else {"action": "decline"}
