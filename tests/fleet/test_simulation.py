@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from perdure import Agent, Refused, StopTimeout
-from perdure.runtime import admission
+from perdure.runtime.calls import admission
 from perdure.store import sqlite, tasks, workers
 from perdure.testing import Call
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, ConfigError, Refused, Runtime
-from perdure.runtime import children
+from perdure.runtime.upkeep import children
 from perdure.testing import Call
 
 from support.programs import eventually

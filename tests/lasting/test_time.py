@@ -9,7 +9,7 @@ import pytest
 from perdure import ConfigError, Runtime
 from perdure.core.moments import timestamp
 from perdure.core.views import iso
-from perdure.runtime.schedules import next_after
+from perdure.runtime.upkeep.schedules import next_after
 from perdure.testing import Call
 
 from support.programs import eventually

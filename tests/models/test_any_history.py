@@ -9,8 +9,8 @@ import pytest
 
 from perdure import Agent, Refused, StopTimeout
 from perdure.core.messages import Reply, ToolCall, Usage
-from perdure.runtime.log import TaskLog
-from perdure.runtime.replies import request_for
+from perdure.runtime.calls.replies import request_for
+from perdure.runtime.log.task_log import TaskLog
 
 from support.model_server import FORMATS
 from support.promises import Office

@@ -9,7 +9,7 @@ import pytest
 
 from perdure import Runtime
 from perdure.core.status import Status
-from perdure.runtime.archive import import_folder
+from perdure.runtime.upkeep.archive import import_folder
 from perdure.store import schema
 
 from support import stored_app

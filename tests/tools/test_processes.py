@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from perdure import ToolContext, tool
+from perdure.process import supervisor
 from perdure.testing import Call
-from perdure.tools import supervisor
 from perdure.tools.commands import run_command
 
 from support.programs import is_alive, until

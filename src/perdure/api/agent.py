@@ -5,8 +5,8 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
-from perdure.api import checks
 from perdure.api.definition import Definition
+from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.messages import Thinking
@@ -19,7 +19,7 @@ from perdure.engines.programs.engine import Program
 from perdure.models.names import named
 from perdure.models.protocol import Model
 from perdure.runtime.agent import Engine
-from perdure.runtime.children import MAX_DEPTH
+from perdure.runtime.upkeep.children import MAX_DEPTH
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
 

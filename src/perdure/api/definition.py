@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from perdure.api import checks
+from perdure.core import checks
 from perdure.core.errors import ConfigError
 from perdure.core.settings import Mode, Settings
 from perdure.engines import ClaudeCode, Codex

@@ -9,21 +9,21 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Self
 
-from perdure.api import checks
 from perdure.api.agent import Agent, by_name, definitions_of
 from perdure.api.definition import Definition
 from perdure.api.schedules import Schedules
 from perdure.api.task import Task
-from perdure.core import secrets
+from perdure.core import checks, secrets
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, StoreError
 from perdure.core.events import TaskCreated
 from perdure.core.moments import Moment, timestamp
 from perdure.core.status import Status
 from perdure.core.views import Json, Row, iso, row_json
-from perdure.runtime import cleanup, creation
-from perdure.runtime.archive import import_file
-from perdure.runtime.worker import Limits, Worker
+from perdure.runtime.log import creation
+from perdure.runtime.upkeep import cleanup
+from perdure.runtime.upkeep.archive import import_file
+from perdure.runtime.worker.worker import Limits, Worker
 from perdure.store import tasks, workers
 from perdure.store.store import Store
 from perdure.store.tasks import Filter

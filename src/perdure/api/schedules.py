@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from perdure.api import checks
 from perdure.api.agent import Agent
-from perdure.core import secrets
+from perdure.core import checks, secrets
 from perdure.core.errors import ConfigError, NotFound, Refused
 from perdure.core.views import Json, iso
-from perdure.runtime import creation
-from perdure.runtime.schedules import Order, next_after, read_cron, read_zone
+from perdure.runtime.log import creation
+from perdure.runtime.upkeep.schedules import Order, next_after, read_cron, read_zone
 from perdure.store import schedules
 from perdure.store.schedules import Schedule
 

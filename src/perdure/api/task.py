@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from perdure.api import checks
+from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, NotFound, Quarantined, Refused, TaskCancelled, TaskFailed
 from perdure.core.events import Decision, Record, Relation, TaskCreated
 from perdure.core.status import ENDED, Status
 from perdure.core.views import Json, Row, event_json, row_json, task_json
 from perdure.models.names import named
-from perdure.runtime import archive, cleanup, controls, creation
-from perdure.runtime.feed import PAGE, feed
-from perdure.runtime.history import records, state_at
-from perdure.runtime.log import TaskLog
+from perdure.runtime import controls
+from perdure.runtime.log import creation
+from perdure.runtime.log.following import PAGE, feed
+from perdure.runtime.log.history import records, state_at
+from perdure.runtime.log.task_log import TaskLog
+from perdure.runtime.upkeep import archive, cleanup
 from perdure.store import tasks
 
 if TYPE_CHECKING:
@@ -188,7 +190,7 @@ class Task:
     async def _until(self, condition: Callable[[Json], bool], timeout: Duration | None = None) -> Json:
         if timeout is not None:
             return await asyncio.wait_for(self._until(condition), seconds(timeout, "timeout"))
-        with self._store.watch.of(await self._whole_id()) as watched:
+        with self._store.poller.of(await self._whole_id()) as watched:
             while not condition(task := row_json(row := await self._row())):
                 if row.quarantine:
                     raise Quarantined(f"Task {self.id}: {row.quarantine}")

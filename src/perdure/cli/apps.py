@@ -10,9 +10,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
-from perdure.api import checks
 from perdure.api.agent import Agent
 from perdure.cli.program import Options, given
+from perdure.core import checks
 from perdure.core.errors import ConfigError
 from perdure.engines import ClaudeCode, Codex
 

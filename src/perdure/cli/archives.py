@@ -10,7 +10,7 @@ from perdure.cli.output import note, say, say_json
 from perdure.cli.program import BAD_USAGE, REFUSED, Id, Options, command
 from perdure.core.errors import Refused
 from perdure.core.status import ENDED
-from perdure.runtime import archive
+from perdure.runtime.upkeep import archive
 
 
 @command()

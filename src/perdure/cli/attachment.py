@@ -14,10 +14,10 @@ from perdure.core.errors import ConfigError, Refused, StopTimeout
 from perdure.core.events import Record
 from perdure.core.status import ENDED, WORKING
 from perdure.core.views import Json, row_json
+from perdure.process.waiting import first
 from perdure.runtime import controls
-from perdure.runtime.feed import feed
+from perdure.runtime.log.following import feed
 from perdure.store import kin, tasks
-from perdure.tools.futures import first
 
 REPLAYED = 100  # of the events from before
 
@@ -120,7 +120,7 @@ class Attachment:
         def has_changed(now: Json) -> bool:
             return (now["status"], now["requests"][:1]) != (task["status"], task["requests"][:1])
 
-        with self._task._store.watch.of(task["id"]) as watched:
+        with self._task._store.poller.of(task["id"]) as watched:
             while not has_changed(now := row_json(await self._runtime.task(task["id"])._row())):
                 await watched.until(lambda: watched.mark.seq > now["seq"])
 

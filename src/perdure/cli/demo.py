@@ -20,7 +20,7 @@ from perdure.cli.program import FAILED, Options, command
 from perdure.cli.progress import Progress
 from perdure.cli.running import stop_on_signal
 from perdure.cli.serving import Port, announced
-from perdure.runtime.feed import feed
+from perdure.runtime.log.following import feed
 
 _APP = "perdure.cli.demo_app"
 

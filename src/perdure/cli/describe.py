@@ -13,8 +13,8 @@ from perdure.core.operations import parse_arguments
 from perdure.core.secrets import mask
 from perdure.core.status import ENDED
 from perdure.core.text import one_line
+from perdure.core.transitions import MAX_RETRIES
 from perdure.core.views import Json
-from perdure.runtime.transitions import MAX_RETRIES
 
 HEADINGS = {
     "approval": "Approval",

@@ -3,8 +3,8 @@
 import json
 import logging
 
-from perdure.api import checks
 from perdure.cli.output import inert
+from perdure.core import checks
 from perdure.core.secrets import scrub
 from perdure.core.views import iso
 

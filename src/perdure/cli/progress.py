@@ -9,7 +9,7 @@ from perdure.core import events as e
 from perdure.core.secrets import mask
 from perdure.core.text import one_line
 from perdure.core.views import Json, iso
-from perdure.runtime.feed import Chunk
+from perdure.runtime.log.following import Chunk
 
 if TYPE_CHECKING:
     from rich.status import Status

@@ -11,7 +11,7 @@ from perdure.cli import apps
 from perdure.cli.attachment import Attachment
 from perdure.cli.controls import report
 from perdure.cli.program import Id, Options, command, text_from
-from perdure.tools.futures import first
+from perdure.process.waiting import first
 
 Prompt = Annotated[str, Argument(metavar="PROMPT", help='The task, or "-" to read standard input.', show_default=False)]
 AgentName = Annotated[str | None, Option("--agent", help="Which agent, where the app has several.")]

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from perdure.api import checks
 from perdure.cli.output import local, say, say_json, table
 from perdure.cli.program import Options, command, program
+from perdure.core import checks
 from perdure.core.errors import NotFound
 from perdure.core.views import Json, iso
-from perdure.runtime.creation import new_id
+from perdure.runtime.log.creation import new_id
 from perdure.store import tokens
 
 token = Typer(help="Make, list and revoke tokens for the HTTP API and the console.", no_args_is_help=True)

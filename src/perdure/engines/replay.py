@@ -13,11 +13,11 @@ from perdure.core.errors import ConfigError, StoreError, TaskFailed
 from perdure.core.events import Outcome
 from perdure.core.operations import OPEN, Operation
 from perdure.core.text import one_line
-from perdure.runtime.calls import Call, not_run
-from perdure.runtime.log import Stopped
+from perdure.process.waiting import outlast
+from perdure.runtime.calls.invocation import Call, not_run
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError
-from perdure.tools.futures import outlast
 from perdure.tools.tool import BadArguments, Tool
 
 MAX_CHECKPOINT_BYTES = 1024 * 1024

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from perdure.core import requests, transitions
 from perdure.core.errors import Refused, StopTimeout
 from perdure.core.events import Decision, Event
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
-from perdure.runtime import children, requests, transitions
-from perdure.runtime.log import TaskLog, amend
-from perdure.runtime.recovery import Recovery
+from perdure.runtime.log.task_log import TaskLog, amend
+from perdure.runtime.upkeep import children
+from perdure.runtime.upkeep.recovery import Recovery
 from perdure.store import tasks
 from perdure.store.store import Store
 from perdure.store.tasks import Mark
@@ -76,7 +77,7 @@ async def _takes_effect(log: TaskLog, has: Callable[[Mark], bool], wait_s: float
     row, recovery = log.row, Recovery(log.store)
     if has(Mark(row.seq, row.epoch, log.state.status, row.worker)):
         return True
-    with log.store.watch.of(row.id, viewer=True) as watched, suppress(TimeoutError):
+    with log.store.poller.of(row.id, viewer=True) as watched, suppress(TimeoutError):
         async with asyncio.timeout(wait_s):
             while True:
                 while log.state.children and await children.sweep(log.store):

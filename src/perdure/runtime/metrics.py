@@ -11,7 +11,7 @@ from perdure.core import events as e
 from perdure.core.errors import ConfigError, StoreError
 from perdure.core.state import State
 from perdure.core.status import Status
-from perdure.runtime.log import OBSERVERS
+from perdure.runtime.log.task_log import OBSERVERS
 from perdure.store import tasks, workers
 from perdure.store.store import Store
 

@@ -11,12 +11,12 @@ from typing import Any, NoReturn, TypeVar
 
 from perdure.core.errors import ConfigError
 from perdure.core.events import Event, Parked, RequestKind
+from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
 from perdure.runtime.agent import AgentSpec
-from perdure.runtime.failures import Breaker
-from perdure.runtime.log import Decide, Stopped, TaskLog
-from perdure.runtime.requests import opening
+from perdure.runtime.calls.failures import Breaker
+from perdure.runtime.log.task_log import Decide, Stopped, TaskLog
 from perdure.tools.tool import Tool
 
 T = TypeVar("T")

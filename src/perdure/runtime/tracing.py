@@ -12,7 +12,7 @@ from perdure.core.state import State
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from perdure.runtime.log import TaskLog
+    from perdure.runtime.log.task_log import TaskLog
 
 _UNTRACED: AbstractContextManager[Any] = nullcontext(lambda usage: None)
 

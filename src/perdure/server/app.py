@@ -22,8 +22,8 @@ from perdure.core.errors import ConfigError
 from perdure.runtime.metrics import Metrics
 from perdure.server import problems, rooms, routes, schedules, shapes, sse
 from perdure.server.access import Access
-from perdure.server.changes import Changes
 from perdure.server.gate import Gate, cookie_name, secret_of
+from perdure.server.list_updates import ListUpdates
 from perdure.server.routes import TheAccess, TheCaller, reply
 from perdure.store import workers
 
@@ -76,7 +76,7 @@ async def _page() -> Response:
 def application(access: Access) -> FastAPI:
     app = FastAPI(title="Perdure", version=version("perdure"), docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.access, store = access, access.runtime._store
-    app.state.changes, app.state.metrics = Changes(store), Metrics(store)
+    app.state.list_updates, app.state.metrics = ListUpdates(store), Metrics(store)
     # The gate has checked the token. This only says so in the schema.
     documented: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],
@@ -132,7 +132,7 @@ async def serving(runtime: Runtime, listener: socket.socket, admin_token: str) -
     server = _Server(config)
     with app.state.metrics.counting():
         running = asyncio.create_task(server.serve([listener]))
-        chores = [asyncio.create_task(it) for it in (access.mind_revocations(), app.state.changes.poll_forever())]
+        chores = [asyncio.create_task(it) for it in (access.mind_revocations(), app.state.list_updates.poll_forever())]
         try:
             yield
         finally:

@@ -12,14 +12,14 @@ from msgspec import Meta, Struct
 
 from perdure.core.errors import ConfigError
 from perdure.core.views import Json, row_json
-from perdure.runtime.feed import Chunk, pages
-from perdure.runtime.history import records
+from perdure.process.waiting import first
+from perdure.runtime.log.following import Chunk, pages
+from perdure.runtime.log.history import records
 from perdure.server import problems
 from perdure.server.access import Access, Caller
 from perdure.server.display import displayed
 from perdure.server.routes import TheAccess, TheCaller
 from perdure.server.sse import SLOW_S, check_cursor
-from perdure.tools.futures import first
 
 MAX_MESSAGE_BYTES = 16 * 1024
 MAX_ROOMS = 100
@@ -118,7 +118,7 @@ class _Viewer:
         self._rooms[order.task].add_done_callback(lambda _: work.close())  # it may never have begun
 
     async def _watch(self) -> None:
-        async with aclosing(self._socket.app.state.changes.of(self._caller.owner)) as messages:
+        async with aclosing(self._socket.app.state.list_updates.of(self._caller.owner)) as messages:
             async for message in messages:
                 await self._send(message)
 

@@ -14,7 +14,7 @@ from perdure.core.errors import ConfigError, StopTimeout
 from perdure.core.views import Json, Row, row_json
 from perdure.server import shapes
 from perdure.server.access import Access, Caller
-from perdure.store import live
+from perdure.store import partial_replies
 from perdure.store.tasks import Filter
 
 router = APIRouter()
@@ -117,8 +117,8 @@ async def delete(task: TheTask) -> None:
 async def check(task: TheTask) -> Response:
     """Status and cursors, with no text."""
     row, store = await task._row(), task._store
-    text = store.streams.get(row.id) or live.extended(
-        None, (await store.read(live.read, {row.id: (0, 0)})).get(row.id, ())
+    text = store.replies.get(row.id) or partial_replies.extended(
+        None, (await store.read(partial_replies.read, {row.id: (0, 0)})).get(row.id, ())
     )
     stream = {"id": text.stream, "cursor": text.length} if text and row.worker else None
     return reply({"status": row.status, "seq": row.seq, "asking": bool(row_json(row)["requests"]), "stream": stream})

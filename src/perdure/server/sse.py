@@ -12,11 +12,11 @@ from perdure.api.task import Task
 from perdure.core.errors import ConfigError, PerdureError
 from perdure.core.status import ENDED
 from perdure.core.views import Row, event_json
-from perdure.runtime.feed import Chunk, feed
+from perdure.process.waiting import first
+from perdure.runtime.log.following import Chunk, feed
 from perdure.server import problems
 from perdure.server.access import Access, Caller
 from perdure.server.routes import TheAccess, TheCaller, TheTask
-from perdure.tools.futures import first
 
 IDLE_S = 120
 KEEP_ALIVE_S = 15

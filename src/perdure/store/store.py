@@ -11,10 +11,10 @@ from perdure.store import schema, tasks
 from perdure.store.database import Database, GroupWork, ThreadedDatabase
 from perdure.store.dialect import Append, StoredEvent, Unavailable
 from perdure.store.location import dialect_for
+from perdure.store.reply_buffers import ReplyBuffers
 from perdure.store.sqlite import SQLite
-from perdure.store.streams import Streams
+from perdure.store.task_poller import TaskPoller
 from perdure.store.tasks import Mark, NewTask
-from perdure.store.watch import Watch
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -31,8 +31,8 @@ class Store:
         self.label = database.label
         self.now = database.now
         self.presence = database.presence()  # only to look at others'
-        self.watch = Watch(self)
-        self.streams = Streams(database, self.watch)
+        self.poller = TaskPoller(self)
+        self.replies = ReplyBuffers(database, self.poller)
         self.outages = 0  # counts failed statements, so that a caller can tell whether it has seen without a break
         self._reported_at = 0.0
         self._hinted: list[Callable[[], None]] = []
@@ -55,7 +55,7 @@ class Store:
         return store
 
     async def close(self) -> None:
-        self.watch.close(StoreError("The runtime was closed while this waited for a task."))
+        self.poller.close(StoreError("The runtime was closed while this waited for a task."))
         await self.database.close()
 
     async def read(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -107,7 +107,7 @@ class Store:
 
     def appended(self, append: Append, worker: str | None) -> None:
         seq, epoch = append.after + len(append.events), append.epoch + append.release
-        self.watch.moved(append.task, Mark(seq, epoch, append.index.status, None if append.release else worker))
+        self.poller.moved(append.task, Mark(seq, epoch, append.index.status, None if append.release else worker))
 
     def on_hint(self, callback: Callable[[], None]) -> None:
         """Call back when there may be something new. Hints can be lost, so poll as well."""

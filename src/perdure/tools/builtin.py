@@ -5,9 +5,9 @@ from itertools import islice
 from pathlib import Path
 
 from perdure.core.secrets import is_secret_variable
+from perdure.process.atomic_files import write_atomically
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
-from perdure.tools.files import write_atomically
 from perdure.tools.tool import tool
 
 MAX_FILE_BYTES = 16 * 1024 * 1024

@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from perdure.tools.supervisor import supervised
-
-MAX_OUTPUT_BYTES = 1024 * 1024  # for each stream: half from its start, half from its end
+from perdure.process.output import Output, ending
+from perdure.process.supervisor import supervised
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,30 +18,6 @@ class CommandResult:
     def __str__(self) -> str:
         parts = [self.stdout, self.stderr and f"[stderr]\n{self.stderr}", f"[{ending(self.returncode)}]"]
         return "\n".join(part.removesuffix("\n") for part in parts if part)
-
-
-class Output:
-    """The two ends of a stream."""
-
-    def __init__(self, limit_bytes: int = MAX_OUTPUT_BYTES) -> None:
-        self._half = limit_bytes // 2
-        self._kept = bytearray()
-        self._dropped = 0
-
-    async def read(self, stream: asyncio.StreamReader) -> None:
-        while chunk := await stream.read(256 * 1024):
-            self._kept += chunk
-            if (excess := len(self._kept) - 2 * self._half) > 0:
-                del self._kept[self._half : self._half + excess]
-                self._dropped += excess
-
-    def __str__(self) -> str:
-        gap = f"\n[... {self._dropped} bytes cut ...]\n".encode() if self._dropped else b""
-        return (self._kept[: self._half] + gap + self._kept[self._half :]).decode(errors="replace")
-
-
-def ending(returncode: int) -> str:
-    return f"killed by signal {-returncode}" if returncode < 0 else f"exit status {returncode}"
 
 
 async def run_command(

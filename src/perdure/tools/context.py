@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from perdure.process.waiting import outlast
 from perdure.tools.commands import CommandResult, run_command
-from perdure.tools.futures import outlast
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -93,30 +93,6 @@ def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Fu
             work.set_exception(ToolError(f"The tool was not run: {error}.", transient=True))
     inbox.put(job)
     return work
-
-
-async def first(*works: Coroutine[Any, Any, object]) -> None:
-    """Run these until one has ended, and stop the others."""
-    running = [asyncio.create_task(work) for work in works]
-    try:
-        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for each in running:
-            each.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-    done.pop().result()
-
-
-async def outlast(*futures: asyncio.Future[Any]) -> None:
-    """Wait for the futures however often the caller is cancelled, and only then pass a cancellation on."""
-    cancellation = None
-    while not all(future.done() for future in futures):
-        try:
-            await asyncio.wait(futures)
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation:
-        raise cancellation
 
 
 def _serve(inbox: queue.SimpleQueue[_Job]) -> None:

@@ -19,13 +19,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from perdure.core.errors import ConfigError
+from perdure.process.output import Output, ending
+from perdure.process.supervisor import GRACE_S, MAX_LINE_BYTES, supervised
 from perdure.tools.arguments import Arguments
-from perdure.tools.commands import Output, ending
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.results import render
 from perdure.tools.signature import Function, Signature, namespace_of
-from perdure.tools.supervisor import GRACE_S, MAX_LINE_BYTES, supervised
 
 # The search path comes first, since Perdure itself may be found only through it.
 _START = (

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from perdure.core import secrets
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, TaskFailed, missing_extra
-from perdure.tools.commands import Output
+from perdure.process.output import Output
+from perdure.process.waiting import outlast
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError, describe
-from perdure.tools.futures import outlast
 from perdure.tools.tool import MAX_NAME, Options, Tool
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
-from perdure.tools.commands import Output
-from perdure.tools.supervisor import MAX_LINE_BYTES, supervised
+from perdure.process.output import Output
+from perdure.process.supervisor import MAX_LINE_BYTES, supervised
 
 
 @asynccontextmanager

@@ -11,10 +11,10 @@ from perdure.core.operations import OPEN, Operation
 from perdure.core.state import State
 from perdure.engines.orchestrator import references
 from perdure.engines.orchestrator.offer import DELEGATE, Offer
-from perdure.runtime import children
-from perdure.runtime.calls import Call, not_run
+from perdure.process.waiting import outlast
+from perdure.runtime.calls.invocation import Call, not_run
 from perdure.runtime.run import Run
-from perdure.tools.futures import outlast
+from perdure.runtime.upkeep import children
 from perdure.tools.tool import Arguments, BadArguments, Tool
 
 MAX_CALLS = 16

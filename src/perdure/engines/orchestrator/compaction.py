@@ -13,7 +13,7 @@ from perdure.core.messages import Message, Turn, Usage, UserMessage
 from perdure.core.notes import task_state
 from perdure.core.state import State
 from perdure.core.text import head_and_tail, tokens_in
-from perdure.runtime.replies import get_reply, request_for
+from perdure.runtime.calls.replies import get_reply, request_for
 from perdure.runtime.run import Run
 
 KEPT_TURNS = 5

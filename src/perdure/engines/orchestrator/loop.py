@@ -6,13 +6,13 @@ from typing import Any
 
 from perdure.core.events import Event
 from perdure.core.state import State
+from perdure.core.transitions import delivering
 from perdure.engines.orchestrator import circles, compaction, modes
 from perdure.engines.orchestrator.batches import run_batch
 from perdure.engines.orchestrator.offer import Offers
-from perdure.runtime.log import Stopped
-from perdure.runtime.replies import Overflow, get_reply, replied, request_for
+from perdure.runtime.calls.replies import Overflow, get_reply, replied, request_for
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
-from perdure.runtime.transitions import delivering
 
 MAX_OVERFLOWS = 4  # of one request, each answered by a harder compaction
 

@@ -14,11 +14,11 @@ from perdure.core import events as e
 from perdure.core.errors import TaskFailed
 from perdure.core.events import Event, Outcome, Stage
 from perdure.core.operations import Request
+from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.engines.orchestrator import plans
-from perdure.runtime.actions import Action
-from perdure.runtime.requests import opening
+from perdure.runtime.calls.actions import Action
 
 MAX_CORRECTIONS = 3
 WAYS_OUT = ("try again", "skip", "stop")

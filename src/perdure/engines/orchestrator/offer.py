@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from perdure.core.state import State
 from perdure.core.text import one_line, tokens_in
 from perdure.engines.orchestrator import plans, references
-from perdure.runtime.actions import Action, ask_user, read_result, sleep
 from perdure.runtime.agent import AgentSpec
+from perdure.runtime.calls.actions import Action, ask_user, read_result, sleep
 from perdure.runtime.run import Run
 from perdure.tools.tool import Tool, tool
 

@@ -6,7 +6,7 @@ from typing import Literal
 from perdure.core.events import PlanConfirmed
 from perdure.core.operations import Operation, parse_arguments
 from perdure.core.state import State
-from perdure.runtime.actions import Action
+from perdure.runtime.calls.actions import Action
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError
 

@@ -7,7 +7,7 @@ from functools import cache
 
 from perdure.core.views import Json
 from perdure.engines.programs.talk import failure
-from perdure.tools.supervisor import MAX_LINE_BYTES
+from perdure.process.supervisor import MAX_LINE_BYTES
 
 VARIABLE = "PERDURE_CLAUDE_STDOUT_MAX_BYTES"
 DEFAULT_BYTES = 10 * 1024 * 1024

@@ -12,7 +12,7 @@ from perdure.core.views import Json
 from perdure.engines.programs.engine import Command, Program, strings
 from perdure.engines.programs.talk import Talk, failure
 from perdure.models.prices import Tokens
-from perdure.runtime.replies import check_budget
+from perdure.runtime.calls.replies import check_budget
 from perdure.runtime.run import Run
 
 # The items that are calls: their effect, and the fields that are their arguments.

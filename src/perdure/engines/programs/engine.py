@@ -9,12 +9,12 @@ from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.notes import finished_calls, resume_note
 from perdure.core.state import State
+from perdure.core.transitions import delivering
 from perdure.engines.programs import journal
 from perdure.engines.programs.talk import Talk
-from perdure.runtime.log import Stopped
-from perdure.runtime.replies import check_budget
+from perdure.runtime.calls.replies import check_budget
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
-from perdure.runtime.transitions import delivering
 
 Command = str | os.PathLike[str] | Sequence[str]
 

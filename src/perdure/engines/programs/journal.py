@@ -12,15 +12,15 @@ from perdure.core.errors import ConfigError
 from perdure.core.events import Outcome
 from perdure.core.messages import Usage
 from perdure.core.operations import Operation, given_up
+from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.status import WORKING
 from perdure.core.text import one_line
 from perdure.models import prices
-from perdure.runtime import admission
-from perdure.runtime.actions import answer_in
-from perdure.runtime.calls import succeeded
-from perdure.runtime.replies import check_budget
-from perdure.runtime.requests import opening
+from perdure.runtime.calls import admission
+from perdure.runtime.calls.actions import answer_in
+from perdure.runtime.calls.invocation import succeeded
+from perdure.runtime.calls.replies import check_budget
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import MAX_NAME

@@ -16,13 +16,13 @@ from perdure.core.errors import TaskFailed
 from perdure.core.secrets import mask
 from perdure.core.state import State
 from perdure.core.status import Status
+from perdure.core.transitions import delivering
 from perdure.core.views import Json
 from perdure.engines.programs.journal import Journal, cut_off
-from perdure.runtime.log import Stopped
+from perdure.process.output import Output, ending
+from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
-from perdure.runtime.transitions import delivering
-from perdure.tools.commands import Output, ending
-from perdure.tools.supervisor import MAX_LINE_BYTES, Process, supervised
 
 SILENT_S = 60
 TICK_S = 0.1

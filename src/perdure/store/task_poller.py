@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from perdure.core.errors import StoreError
-from perdure.store import live, tasks
+from perdure.store import partial_replies, tasks
 from perdure.store.dialect import Connection
-from perdure.store.live import LiveText, Piece
+from perdure.store.partial_replies import PartialReply, Piece
 from perdure.store.tasks import Mark
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ GONE = Mark(2**62, 2**62, "DELETED", None)
 class Watched:
     def __init__(self) -> None:
         self.mark = Mark(0, 0, "", None)
-        self.live: LiveText | None = None  # as polled, and never older than `mark`
+        self.live: PartialReply | None = None  # as polled, and never older than `mark`
         self.error: StoreError | None = None
         self.callbacks: list[Callable[[], None]] = []
         self.watchers = self.viewers = 0
@@ -54,7 +54,7 @@ class Watched:
             self.callbacks.remove(check)
 
 
-class Watch:
+class TaskPoller:
     def __init__(self, store: "Store") -> None:
         self._store = store
         self._watched: dict[str, Watched] = {}
@@ -112,15 +112,15 @@ class Watch:
         viewed = {
             task: (watched.live.stream, watched.live.length) if watched.live else (0, 0)
             for task, watched in polled.items()
-            if watched.viewers and task not in self._store.streams
+            if watched.viewers and task not in self._store.replies
         }
 
         def look(connection: Connection) -> tuple[dict[str, Mark], dict[str, list[Piece]]]:
-            return tasks.marks(connection, list(polled)), live.read(connection, viewed) if viewed else {}
+            return tasks.marks(connection, list(polled)), partial_replies.read(connection, viewed) if viewed else {}
 
         marks, pieces = await self._store.read(look) if polled else ({}, {})
         for task, watched in polled.items():
             mark = marks.get(task, GONE)
             if mark[:2] >= watched.mark[:2] and (mark != watched.mark or task in pieces or watched.live):
-                watched.mark, watched.live = mark, live.extended(watched.live, pieces.get(task, ()))
+                watched.mark, watched.live = mark, partial_replies.extended(watched.live, pieces.get(task, ()))
                 watched.notify()

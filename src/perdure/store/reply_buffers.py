@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import dataclass
 from functools import partial
 
-from perdure.store import live
+from perdure.store import partial_replies
 from perdure.store.database import Database
-from perdure.store.live import LiveText, Piece
-from perdure.store.watch import Watch
+from perdure.store.partial_replies import PartialReply, Piece
+from perdure.store.task_poller import TaskPoller
 
 SAVE_S = 0.1
 
@@ -15,12 +15,12 @@ SAVE_S = 0.1
 @dataclass(slots=True)
 class _Stream:
     epoch: int
-    text: LiveText
+    text: PartialReply
     saved: int = 0
 
 
-class Streams:
-    def __init__(self, database: Database, watch: Watch) -> None:
+class ReplyBuffers:
+    def __init__(self, database: Database, watch: TaskPoller) -> None:
         self._database = database
         self._watch = watch
         self._open: dict[str, _Stream] = {}
@@ -29,13 +29,13 @@ class Streams:
     def __contains__(self, task: str) -> bool:
         return task in self._open
 
-    def get(self, task: str) -> LiveText | None:
+    def get(self, task: str) -> PartialReply | None:
         return self._open[task].text if task in self._open else None
 
     def add(self, task: str, epoch: int, seq: int, text: str) -> None:
         stream = self._open.get(task)
         if stream is None or stream.epoch < epoch:
-            stream = self._open[task] = _Stream(epoch, LiveText(seq))
+            stream = self._open[task] = _Stream(epoch, PartialReply(seq))
         if stream.epoch == epoch:
             stream.text.add(text.encode(errors="replace").decode())
             self._watch.streamed(task)
@@ -62,7 +62,9 @@ class Streams:
             for task, stream in behind.items()
         ]
         reached = [(stream, stream.text.length) for stream in behind.values()]
-        self._database.write(live.save, pieces, announce=False).add_done_callback(partial(self._saved, reached))
+        self._database.write(partial_replies.save, pieces, announce=False).add_done_callback(
+            partial(self._saved, reached)
+        )
 
     def _saved(self, reached: list[tuple[_Stream, int]], write: asyncio.Future[None]) -> None:
         if not write.cancelled() and write.exception() is None:

@@ -11,12 +11,13 @@ from perdure.core import events as e
 from perdure.core.effects import Effect
 from perdure.core.events import Outcome
 from perdure.core.operations import Operation, given_up
+from perdure.core.requests import settled
 from perdure.core.state import State
 from perdure.core.status import Status
-from perdure.runtime import admission, tracing
-from perdure.runtime.failures import CALL_RETRIES, backoff_s
-from perdure.runtime.log import Stopped
-from perdure.runtime.requests import settled
+from perdure.runtime import tracing
+from perdure.runtime.calls import admission
+from perdure.runtime.calls.failures import CALL_RETRIES, backoff_s
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import describe, is_transient, may_have_acted

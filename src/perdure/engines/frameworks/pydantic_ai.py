@@ -32,6 +32,6 @@ class PydanticAI:
         return {}
 
     async def run(self, run: Run) -> Any:
-        from perdure.engines.pydantic_hooks import run_agent
+        from perdure.engines.frameworks.pydantic_hooks import run_agent
 
         return await run_agent(run, self._agent, self._tools, self._options)

@@ -14,13 +14,15 @@ from functools import partial
 
 from perdure.core.errors import Refused, StoreError
 from perdure.core.views import Row
-from perdure.runtime import children, deadlines, fairness, schedules, tracing
+from perdure.runtime import tracing
 from perdure.runtime.agent import AgentSpec
-from perdure.runtime.creation import new_id
-from perdure.runtime.execution import execute
-from perdure.runtime.log import TaskLog
-from perdure.runtime.recovery import Recovery
+from perdure.runtime.log.creation import new_id
+from perdure.runtime.log.task_log import TaskLog
 from perdure.runtime.run import Run, Shared
+from perdure.runtime.upkeep import children, deadlines, schedules
+from perdure.runtime.upkeep.recovery import Recovery
+from perdure.runtime.worker import fairness
+from perdure.runtime.worker.execution import execute
 from perdure.store import kin, workers
 from perdure.store.dialect import Connection, Unavailable
 from perdure.store.store import Store

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from perdure.core.errors import Refused
 from perdure.core.events import Event, Failed
+from perdure.core.requests import expiring
 from perdure.core.state import State
 from perdure.core.views import Row
-from perdure.runtime.log import amend
-from perdure.runtime.requests import expiring
+from perdure.runtime.log.task_log import amend
 from perdure.store import tasks
 from perdure.store.store import Store
 

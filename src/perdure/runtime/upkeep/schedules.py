@@ -9,8 +9,8 @@ import msgspec
 from perdure.core.errors import ConfigError
 from perdure.core.events import TaskCreated
 from perdure.core.settings import Settings
-from perdure.runtime import creation
 from perdure.runtime.agent import AgentSpec
+from perdure.runtime.log import creation
 from perdure.store import schedules
 from perdure.store.store import Store
 

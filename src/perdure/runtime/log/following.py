@@ -8,10 +8,10 @@ from typing import NamedTuple
 from perdure.core.errors import NotFound
 from perdure.core.events import Record
 from perdure.core.status import ENDED
-from perdure.runtime.history import records
-from perdure.store.live import LiveText
+from perdure.runtime.log.history import records
+from perdure.store.partial_replies import PartialReply
 from perdure.store.store import Store
-from perdure.store.watch import GONE
+from perdure.store.task_poller import GONE
 
 PAGE = 500
 CHUNK_S = 0.03  # a fast model's tokens go out together
@@ -40,8 +40,8 @@ async def pages(
     Nothing is queued for a reader: it takes what it lacks from the store when it is ready, so it slows nobody.
     """
 
-    def unseen() -> LiveText | None:
-        text = store.streams.get(task) or watched.live
+    def unseen() -> PartialReply | None:
+        text = store.replies.get(task) or watched.live
         if not live or text is None or text.stream > after or watched.mark.seq < after:
             return None  # the events before it come first, and a poll older than the reader may show a closed stream
         return text if (text.stream, text.length) > seen else None
@@ -49,7 +49,7 @@ async def pages(
     def has_news() -> object:
         return watched.mark.seq > after or watched.mark.status in ENDED or unseen()
 
-    with store.watch.of(task, viewer=True) as watched:
+    with store.poller.of(task, viewer=True) as watched:
         while True:
             await watched.until(has_news)
             mark = watched.mark

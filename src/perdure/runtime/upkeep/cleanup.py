@@ -8,7 +8,7 @@ from datetime import datetime, time, timedelta
 from pathlib import Path
 
 from perdure.core.errors import ConfigError, NotFound, PerdureError, Quarantined, Refused
-from perdure.runtime import archive
+from perdure.runtime.upkeep import archive
 from perdure.store import kin, removal, tasks
 from perdure.store.dialect import Connection
 from perdure.store.removal import Kin

@@ -11,22 +11,21 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from perdure.core import codec
+from perdure.core import codec, transitions
 from perdure.core.codec import BadLog
 from perdure.core.errors import ConfigError, Refused
 from perdure.core.events import Event, TaskCreated
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
 from perdure.core.views import index_of
-from perdure.runtime import transitions
-from perdure.runtime.creation import new_row
-from perdure.runtime.history import folded_line, history_of
-from perdure.runtime.log import TaskLog, applied
+from perdure.process.atomic_files import TEMPORARY, write_atomically
+from perdure.runtime.log.creation import new_row
+from perdure.runtime.log.history import folded_line, history_of
+from perdure.runtime.log.task_log import TaskLog, applied
 from perdure.store import kin, tasks
 from perdure.store.dialect import Connection, StoredEvent
 from perdure.store.store import Store
 from perdure.store.tasks import NewTask
-from perdure.tools.files import TEMPORARY, write_atomically
 
 VERSION = 1
 MAX_BYTES = 1024**3

@@ -16,7 +16,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from perdure.tools.futures import outlast
+from perdure.process.waiting import outlast
 
 GRACE_S = 2.0  # between TERM and KILL
 MAX_LINE_BYTES = 64 * 1024 * 1024  # for `readline`; a stream that nobody reads holds twice this, then blocks its writer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from perdure.store.dialect import Connection
 
 
-class LiveText:
+class PartialReply:
     """One reply so far. `stream` is the task's `seq` when it began, and offsets count code points."""
 
     def __init__(self, stream: int) -> None:
@@ -58,11 +58,11 @@ def read(connection: Connection, known: Mapping[str, tuple[int, int]]) -> dict[s
     return found
 
 
-def extended(live: LiveText | None, pieces: Sequence[Piece]) -> LiveText | None:
+def extended(live: PartialReply | None, pieces: Sequence[Piece]) -> PartialReply | None:
     if not pieces:
         return None
     if live is None or live.stream != pieces[0].stream:
-        live = LiveText(pieces[0].stream)
+        live = PartialReply(pieces[0].stream)
     for piece in pieces:
         if piece.start <= live.length:
             live.add(piece.data.decode()[live.length - piece.start :])

@@ -6,9 +6,9 @@ from itertools import chain
 
 from perdure.core.events import Outcome, RequestOpened, RequestSettled, ToolCallFinished
 from perdure.core.operations import Operation, parse_arguments
+from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.text import one_line
-from perdure.runtime.requests import opening
 from perdure.tools.tool import Arguments, BadArguments, Tool
 
 LATE_RESULT = "the call's own result"  # stands where a person's name would

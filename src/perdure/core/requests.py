@@ -9,7 +9,7 @@ from perdure.core.events import Decision, Event, RequestKind
 from perdure.core.operations import Request
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
-from perdure.runtime.transitions import awaits_recovery, cancelling, refusal, resuming, sending
+from perdure.core.transitions import awaits_recovery, cancelling, refusal, resuming, sending
 
 DECISIONS: dict[RequestKind, tuple[Decision, ...]] = {
     "approval": ("approve", "reject"),

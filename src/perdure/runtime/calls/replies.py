@@ -9,7 +9,7 @@ from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, UserMe
 from perdure.core.state import State
 from perdure.models.protocol import Model, ModelError
 from perdure.runtime import tracing
-from perdure.runtime.failures import PassingFailure, after_model_failure, backoff_s
+from perdure.runtime.calls.failures import PassingFailure, after_model_failure, backoff_s
 from perdure.runtime.run import Run
 
 MAX_PARK_S = 7 * 86400

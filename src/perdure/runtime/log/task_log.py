@@ -12,8 +12,8 @@ from perdure.core.errors import NotFound
 from perdure.core.events import Event
 from perdure.core.state import State
 from perdure.core.views import Row, index_of, summary_of
-from perdure.runtime.history import folded, folded_line, quarantine, with_history
-from perdure.runtime.process_log import log_commit
+from perdure.runtime.log.history import folded, folded_line, quarantine, with_history
+from perdure.runtime.log.process_log import log_commit
 from perdure.store import tasks
 from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
 from perdure.store.store import Store
@@ -73,10 +73,10 @@ class TaskLog:
 
     def stream(self, text: str) -> None:
         self._has_live_text = True
-        self.store.streams.add(self.row.id, self.row.epoch, self.row.seq, text)
+        self.store.replies.add(self.row.id, self.row.epoch, self.row.seq, text)
 
     def end_stream(self) -> str:
-        return self.store.streams.end(self.row.id, self.row.epoch)
+        return self.store.replies.end(self.row.id, self.row.epoch)
 
     async def commit(self, decide: Decide | None = None, release: Callable[[], bool] | None = None) -> None:
         """Store what is staged and what `decide` gives. Raises Stopped if the task is no longer ours."""
@@ -143,7 +143,7 @@ class TaskLog:
             self.store.now(),
             reindex=index != self._index or row.quarantine is not None,
             release=release,
-            clear_live=release or (self._has_live_text and row.id not in self.store.streams),
+            clear_live=release or (self._has_live_text and row.id not in self.store.replies),
         )
 
     def _committed(self, append: Append, started: float) -> None:
@@ -151,7 +151,7 @@ class TaskLog:
         del self.pending[: len(events)]
         self.row.seq += len(events)
         self.row.quarantine, self._index = None, append.index
-        self._has_live_text = self._has_live_text and (not append.clear_live or self.row.id in self.store.streams)
+        self._has_live_text = self._has_live_text and (not append.clear_live or self.row.id in self.store.replies)
         if append.release:
             self.row.worker, self.is_lost = None, True
         took_s = time.perf_counter() - started

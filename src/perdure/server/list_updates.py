@@ -22,7 +22,7 @@ class _Backlog:
         self.has_news = asyncio.Event()
 
 
-class Changes:
+class ListUpdates:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._backlogs: set[_Backlog] = set()

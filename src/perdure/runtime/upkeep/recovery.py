@@ -5,8 +5,8 @@ import logging
 from contextlib import suppress
 
 from perdure.core.errors import Refused
-from perdure.runtime.log import amend
-from perdure.runtime.transitions import recovering
+from perdure.core.transitions import recovering
+from perdure.runtime.log.task_log import amend
 from perdure.store import workers
 from perdure.store.dialect import Connection
 from perdure.store.store import Store

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from perdure.core import events as e
+from perdure.core import transitions
 from perdure.core.errors import ConfigError, PerdureError, StoreError, TaskFailed
 from perdure.core.state import State
 from perdure.core.status import CLAIMABLE, WORKING, Status
-from perdure.runtime import transitions
-from perdure.runtime.deadlines import timed_out
-from perdure.runtime.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
-from perdure.runtime.log import Stopped
+from perdure.runtime.calls.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
+from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.run import Run
+from perdure.runtime.upkeep.deadlines import timed_out
 from perdure.tools.failures import describe
 
 Verdict = e.Completed | TaskFailed | None  # None: the engine was stopped, or has let go
@@ -138,7 +138,7 @@ def _hearing_controls(run: Run) -> Iterator[None]:
         if is_behind() and (reader is None or reader.done()):
             reader = asyncio.create_task(read())
 
-    with log.store.watch.of(log.row.id) as watched:
+    with log.store.poller.of(log.row.id) as watched:
         watched.callbacks.append(on_move)
         on_move()
         try:

@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from perdure.core import events as e
+from perdure.core import transitions
 from perdure.core.effects import Effect
 from perdure.core.errors import NotFound, Refused
 from perdure.core.events import Outcome
@@ -17,10 +18,11 @@ from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.text import one_line
 from perdure.core.views import Row
-from perdure.runtime import admission, creation, transitions
-from perdure.runtime.calls import succeeded
-from perdure.runtime.log import Stopped, TaskLog, amend
-from perdure.runtime.replies import check_budget
+from perdure.runtime.calls import admission
+from perdure.runtime.calls.invocation import succeeded
+from perdure.runtime.calls.replies import check_budget
+from perdure.runtime.log import creation
+from perdure.runtime.log.task_log import Stopped, TaskLog, amend
 from perdure.runtime.run import Run
 from perdure.store import kin, tasks
 from perdure.store.store import Store

@@ -18,8 +18,8 @@ from perdure.core.operations import OPEN
 from perdure.core.text import one_line
 from perdure.core.views import Json
 from perdure.engines.replay import Replay
-from perdure.runtime.failures import PassingFailure
-from perdure.runtime.replies import check_budget
+from perdure.runtime.calls.failures import PassingFailure
+from perdure.runtime.calls.replies import check_budget
 from perdure.runtime.run import Run
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.tool import Tool

@@ -1,0 +1,1 @@
+"""Engines that wrap an agent written for another framework."""

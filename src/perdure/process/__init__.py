@@ -1,0 +1,1 @@
+"""Operating-system plumbing: the supervisor that tools and coding agents run under, and atomic files."""

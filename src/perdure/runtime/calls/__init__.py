@@ -1,0 +1,1 @@
+"""Tool calls and model requests, with every guard that applies to them."""

@@ -1,0 +1,1 @@
+"""Reading, folding and appending to the log of a task."""

@@ -1,0 +1,1 @@
+"""Claiming tasks, and running each from its claim to its release."""
