@@ -71,7 +71,7 @@ async def full_store(db):
         done, *_ = [await (await runtime.submit(agent, "go")).wait() for agent in [agents[0], *[agents[1]] * 10]]
     for start, end in pairwise((0, 1000, 100_000)):
         async with Runtime(agents, db=db, worker=False) as client:
-            await (store := client._store).write(copy_rows, done["id"], start, end)
+            await (store := client._node.store).write(copy_rows, done["id"], start, end)
             found.setdefault("A claim", []).append(median([await claim() for _ in range(200)]))
         async with Runtime(agents, db=db) as runtime:
             for name, work in {"`ls`": runtime.tasks, "`inbox`": runtime.inbox, "A sweep": runtime.idle}.items():

@@ -1,6 +1,15 @@
+import inspect
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pydantic
 import pytest
 
-from perdure import Agent, BlockingRuntime, ConfigError, Runtime, TaskCancelled, TaskFailed
+import perdure
+from perdure import Agent, BlockingRuntime, ConfigError, Runtime, Task, TaskCancelled, TaskFailed
+from perdure.types import BlockingSchedules, BlockingTask, TaskDetails, TaskSummary, Worker
 
 from support.running import scripted
 
@@ -52,3 +61,56 @@ async def test_the_blocking_way_in_works_inside_a_running_loop(sqlite):
         task = runtime.submit("agent", "go")
         assert [event["type"] for event in task.events(after=2)] == ["model_replied", "completed"]
         assert runtime.task(task.id[:5]).result() == "done"
+
+
+@pytest.mark.parametrize(
+    ("blocking", "twin"),
+    [(BlockingRuntime, Runtime), (BlockingTask, Task), (BlockingSchedules, type(Runtime().schedules))],
+)
+def test_every_blocking_method_has_the_parameters_of_its_async_twin(blocking, twin):
+    def methods(kind):
+        found = inspect.getmembers(kind, inspect.isfunction)
+        return {name: inspect.signature(it).parameters for name, it in found if name[0] != "_" and name != "close"}
+
+    assert methods(blocking) == methods(twin) != {}
+
+
+def test_a_type_checker_sees_what_is_taken_and_returned(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "from perdure import BlockingRuntime\n"
+        "task = BlockingRuntime(db='a.db').submit('a', 'go', user='u')\n"
+        "tokens: int = task.send('more').wait()['usage']['input_tokens']\n"
+        "task.show()['stauts']\n"
+        "task.send('more', ster=True)\n"
+        "BlockingRuntime(worker='no')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "--no-site-packages", "--follow-imports=silent", "use.py"]
+    env = {"MYPYPATH": str(Path(perdure.__file__).parents[1])}
+    said = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+    assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["4", "5", "6"], said
+
+
+async def test_what_is_returned_has_the_keys_of_its_type(sqlite):
+    async with Runtime([scripted("done")], db=sqlite) as runtime:
+        shown = await (await runtime.submit("agent", "go")).wait()
+        given = {TaskDetails: shown, TaskSummary: (await runtime.tasks())[0], Worker: (await runtime.workers())[0]}
+    for kind, value in given.items():
+        assert type(value) is dict and pydantic.TypeAdapter(kind).validate_python(value) == value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        *(
+            kind("why")
+            for kind in (ConfigError, TaskCancelled, perdure.NotFound, perdure.Quarantined, perdure.StoreError)
+        ),
+        TaskFailed("budget", "It has cost too much."),
+        perdure.StopTimeout("It still runs.", "cancel_timeout"),
+        perdure.ToolError("No answer.", transient=True, may_have_acted=True),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_an_error_can_cross_to_another_process(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

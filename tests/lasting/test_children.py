@@ -8,7 +8,7 @@ from perdure.testing import Call
 
 from support.programs import eventually
 from support.promises import Office
-from support.running import at_rest, outcomes, results, scripted, start
+from support.running import at_rest, outcomes, results, runtime_of, scripted, start
 from support.simulation import simulated
 
 
@@ -57,7 +57,7 @@ async def test_a_child_that_acted_and_failed_is_started_again_only_if_a_person_s
         await task.resolve(happened=happened)
         assert await task.result() == "done" and len(office.starts) == 2 - happened
     with pytest.raises(Refused, match="Fork it instead"):
-        await task._runtime.task((await task._runtime.tasks(parent=task.id))[0]["id"]).retry()
+        await runtime_of(task).task((await runtime_of(task).tasks(parent=task.id))[0]["id"]).retry()
 
 
 @simulated
@@ -76,7 +76,7 @@ async def test_cancel_goes_down_and_the_parent_is_cancelled_last(world):
     task = await start(world, boss_of(boss_of(scripted(Call("pay", key="1"), tools=office.tools), name="m"), times=2))
     await eventually(lambda: len(office.starts) == 2)
     ended = await task.cancel()
-    every = await task._runtime.tasks()
+    every = await runtime_of(task).tasks()
     assert [it["status"] for it in every] == ["CANCELLED"] * 5 and not office.effects
     assert ended["finished_at"] == max(it["finished_at"] for it in every)
 
@@ -111,7 +111,7 @@ async def test_a_family_moves_to_another_store_and_goes_on(db, tmp_path):
 async def test_children_share_what_is_left_of_the_budget_and_use_it_up(world):
     spender = scripted(*(Call("look", key=str(n), size=50) for n in range(20)), tools=Office().tools)
     done = await at_rest(task := await start(world, boss_of(spender, times=2, max_total_tokens=5000)))
-    assert [it["reason"] for it in await task._runtime.tasks()] == ["budget"] * 3
+    assert [it["reason"] for it in await runtime_of(task).tasks()] == ["budget"] * 3
     assert 5000 <= done["usage"]["input_tokens"] + done["usage"]["output_tokens"] < 8000
 
 

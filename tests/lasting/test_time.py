@@ -13,7 +13,7 @@ from perdure.runtime.upkeep.schedules import next_after
 from perdure.testing import Call
 
 from support.programs import eventually
-from support.running import at_rest, heard, outcomes, requests_to, results, scripted, sql, start
+from support.running import at_rest, heard, outcomes, requests_to, results, runtime_of, scripted, sql, start
 from support.simulation import START, simulated
 
 
@@ -53,7 +53,7 @@ async def test_a_steering_message_wakes_it_and_a_bad_time_goes_back_to_the_model
 async def test_a_task_starts_at_its_time_even_after_a_pause(world):
     world.process([agent := scripted("done", timeout="1m")])
     task = await (await world.client([agent])).submit(agent, "go", at="5m")
-    other = await task._runtime.submit(agent, "go", at="5m")
+    other = await runtime_of(task).submit(agent, "go", at="5m")
     await other.pause(), await other.resume()
     for each in (task, other):
         assert (done := await each.wait())["status"] == "COMPLETED" and 300 <= world.seconds(done["finished_at"]) < 301

@@ -61,7 +61,7 @@ def requests_of_a_troubled_task(seed):
                 await (task.send("more", steer=move == "steer") if move in ("send", "steer") else getattr(task, move)())
         with suppress(Refused):
             await task.cancel()
-        state = (await TaskLog.load(task._store, task.id)).state
+        state = (await TaskLog.load(task._node.store, task.id)).state
         state.conversation.say("user", "a follow-up")
         return request_for(state, "", state.conversation.messages, (), 0)
 

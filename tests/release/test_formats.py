@@ -47,7 +47,7 @@ async def test_a_store(folder, db):
 async def test_exports(folder, db, tmp_path):
     shown = json.loads((folder / "shown.json").read_text())["sqlite"]
     async with Runtime(db=db, worker=False) as runtime:
-        await import_folder(runtime._store, shutil.copytree(folder / "exports", tmp_path / "exports"))
+        await import_folder(runtime._node.store, shutil.copytree(folder / "exports", tmp_path / "exports"))
         for task in map(runtime.task, shown):
             before = shown[task.id]["events"]
             assert within((await log_of(task))[: len(before)], before) == before

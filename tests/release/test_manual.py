@@ -45,13 +45,15 @@ def test_the_samples_of_a_page_run_in_order(page, perdure):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
 def test_the_links_files_and_flags_of_a_page_exist(page):
-    text, surface = page.read_text(), (ROOT / "tests/release/surface.txt").read_text().split()
+    text, surface = page.read_text(), "".join(map(Path.read_text, ROOT.glob("tests/release/surface*.txt"))).split()
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / (path or page.name)
         assert target.exists()
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
         assert anchor in ["", *(re.sub(r"[^\w-]", "", it.lower().replace(" ", "-")) for it in headings)]
-    for path in re.findall(r"`((?:cli|core|engines|runtime|store|tools)/[\w/]+\.py)`", text):
+    for path in re.findall(
+        r"`((?:api|cli|core|engines|models|process|runtime|server|service|store|tools)/[\w/]+\.py)`", text
+    ):
         assert (ROOT / "src/perdure" / path).exists()
     for mention in re.findall(r"(?m)(?:^|[`(/])(perdure .*?|--.*?)(?:`|$)", text):
         assert {*re.findall(r"--[a-z-]+", mention)} - {"--help"} <= {*surface}

@@ -1,12 +1,14 @@
 """All that is public, a line for each part, so that an addition is a new line and a break is a lost one."""
 
 import inspect
+import os
 import re
 from importlib import import_module
 from pathlib import Path
 
 import msgspec
 import typer
+from typing_extensions import is_typeddict
 
 from perdure import PerdureError, Runtime, Task, TaskContext, tool
 from perdure.cli.program import program
@@ -15,10 +17,11 @@ from perdure.core.status import Status
 from perdure.server import rooms
 from perdure.tools.commands import CommandResult
 from perdure.tools.tool import Options
+from perdure.types import BlockingSchedules, BlockingTask
 
-LISTED = Path(__file__).with_name("surface.txt")
-MODULES = ("perdure", "perdure.engines", "perdure.mcp", "perdure.models", "perdure.testing")
-MADE_BY_US = (Task, TaskContext, PerdureError)
+LISTS = sorted(Path(__file__).parent.glob("surface*.txt"))  # one for each release, with what it added
+MODULES = ("perdure", "perdure.engines", "perdure.mcp", "perdure.models", "perdure.testing", "perdure.types")
+MADE_BY_US = (BlockingSchedules, BlockingTask, Task, TaskContext, PerdureError)
 # What the runtime uses of a model, an engine or an MCP server.
 DRIVEN = {"options", "check", "reply", "aclose", "has_price", "run", "tools", "provider", "model", "max_output_tokens"}
 
@@ -26,9 +29,12 @@ DRIVEN = {"options", "check", "reply", "aclose", "has_price", "run", "tools", "p
 def test_the_public_surface_is_the_one_that_is_listed(perdure):
     schema = perdure.serve("--no-worker").client.get("/openapi.json").json()
     found = {*python(), *commands(typer.main.get_command(program), "perdure"), *http(schema), *events()}
-    listed = set(LISTED.read_text().splitlines())
+    listed = {line for path in LISTS for line in path.read_text().splitlines()}
+    if path := os.environ.get("PERDURE_WRITE_SURFACE"):  # the list of the release in the making
+        released = {line for each in LISTS if not each.samefile(path) for line in each.read_text().splitlines()}
+        Path(path).write_text("".join(f"{line}\n" for line in sorted(found - released)))
     assert sorted(listed - found) == [], "these were released, so they must stay as they are"
-    assert sorted(found - listed) == [], f"make these private, or add them to {LISTED.name} and keep them for good"
+    assert sorted(found - listed) == [], "make these private, or add them to the newest list and keep them for good"
 
 
 def python():
@@ -46,7 +52,9 @@ def python():
 def described(name, value):
     kind = "async " * (inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value))
     yield f"python {kind}{name}"
-    if inspect.isclass(value):
+    if is_typeddict(value):
+        yield from (f"python {name}[{key!r}]" for key in value.__annotations__)
+    elif inspect.isclass(value):
         yield from members(name, value)
         yield from (f"python {name} < {it.__name__}" for it in value.__bases__ if issubclass(it, Exception))
         value = None if issubclass(value, MADE_BY_US) else value.__init__

@@ -58,12 +58,12 @@ async def lose_another(db):
         cancelled = await runtime.submit("slow", "cancelling")
         await eventually(lambda: sum("slow" in line for line in stored_app.effects) == 3)
         with suppress(Exception):
-            await controls.cancel(runtime._store, cancelled.id, None, wait_s=0.1)
-        runtime._workers[0]._is_stopping = True  # it claims no more
+            await controls.cancel(runtime._node.store, cancelled.id, None, wait_s=0.1)
+        runtime._node.workers[0]._is_stopping = True  # it claims no more
         await retried.retry(), await runtime.submit("quick", "pending"), await done.fork("a fork", at_seq=1)
         await runtime.schedules.add("quick", "weekly", cron="0 9 * * mon", zone="Europe/Berlin", name="weekly")
         await runtime.schedules.pause("weekly")
-        await runtime._store.write(tokens.add, tokens.Token("t", "sales", False, 0), tokens.digest("not-a-secret"))
+        await runtime._node.store.write(tokens.add, tokens.Token("t", "sales", False, 0), tokens.digest("not-a-secret"))
         os.kill(os.getpid(), signal.SIGKILL)
 
 

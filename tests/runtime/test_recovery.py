@@ -6,7 +6,7 @@ from perdure import NOT_HAPPENED, ToolContext, tool
 from perdure.testing import Call
 
 from support.programs import eventually
-from support.running import at_rest, heard, log_of, of_type, outcomes, requests_to, results, scripted, start
+from support.running import at_rest, heard, log_of, of_type, outcomes, requests_to, results, runtime_of, scripted, start
 from support.simulation import PROCESS, simulated
 
 
@@ -124,7 +124,7 @@ async def test_a_task_keeps_its_settings_and_a_tool_that_is_gone_is_an_error(wor
 async def test_manual_recovery_waits_in_the_inbox(world):
     _, task = await crashed(world, Call("act"), "done", tools=[fatal(world, [], effect="read")], recovery="manual")
     await asyncio.sleep(600)
-    [request] = await task._runtime.inbox()
+    [request] = await runtime_of(task).inbox()
     assert (await task.show())["status"] == "RECOVERING"
     assert request["kind"] == "recovery" and "act" in request["text"]
     await task.resume()

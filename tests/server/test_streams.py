@@ -73,7 +73,7 @@ async def test_a_slow_viewer_is_dropped_and_an_idle_stream_ends_and_neither_touc
                 f"GET /v1/tasks/{task.id}/events HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode()
             )
             shown = await task.wait()
-            await eventually(lambda: not runtime._store.poller._watched)
+            await eventually(lambda: not runtime._node.store.poller._watched)
             assert 0 < len(await asyncio.to_thread(slow.makefile("rb").read)) < 24_000_000
             rest = await asyncio.to_thread(list, client.events(task.id, after=shown["seq"] - 1))
     assert [event.get("type") for event in rest] == ["waiting_user", None]

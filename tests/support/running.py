@@ -34,6 +34,13 @@ async def start(world, agent, *others, prompt="go", **options):
     return await (await world.client([agent, *others])).submit(agent, prompt)
 
 
+def runtime_of(task):
+    """A client on the store that the task is in."""
+    runtime = Runtime()
+    runtime._node = task._node
+    return runtime
+
+
 async def at_rest(task):
     return await task.wait() | {"events": await log_of(task)}
 

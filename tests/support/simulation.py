@@ -194,7 +194,7 @@ class World:
         process = Process(self, host)
         self.processes.append(process)
         process.runtime = Runtime(agents, db=process, **options)
-        process.runtime._chance = random.Random(self.chance.random())
+        process.runtime._node.chance = random.Random(self.chance.random())
         process.opening = process.spawn(process.runtime.__aenter__())
         return process
 

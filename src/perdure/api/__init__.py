@@ -1,1 +1,1 @@
-"""Wires the parts together into what users import."""
+"""The Python API: what users import, as a thin translation to the service."""

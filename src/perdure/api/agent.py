@@ -5,7 +5,6 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
-from perdure.api.definition import Definition
 from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
@@ -18,8 +17,8 @@ from perdure.engines.orchestrator.offer import RESERVED
 from perdure.engines.programs.engine import Program
 from perdure.models.names import named
 from perdure.models.protocol import Model
-from perdure.runtime.agent import Engine
-from perdure.runtime.upkeep.children import MAX_DEPTH
+from perdure.ports import Engine
+from perdure.service.definition import MAX_DEPTH, Definition
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
 
@@ -147,7 +146,11 @@ def definitions_of(agents: Iterable[Agent]) -> Iterator[Definition]:
     for agent in [agents] if isinstance(agents, Agent | str) else agents:
         if not isinstance(agent, Agent):
             raise ConfigError(f"{agent!r:.100} is not an Agent. Give a list of them.")
-        yield agent._definition
+        yield agent._definition  # noqa: SLF001
+
+
+def name_of(agent: str | Agent) -> str:
+    return agent.name if isinstance(agent, Agent) else agent
 
 
 def by_name(agents: Iterable[Definition]) -> dict[str, Definition]:

@@ -1,53 +1,53 @@
-"""The runtime for code that is not async. It has an event loop of its own, so it also works inside a notebook's."""
+"""The runtime for code that is not async. It has an event loop of its own, so it also works inside a notebook's.
+
+Each method is derived from the async one of the same name, so the two cannot differ in their signatures.
+"""
 
 import atexit
-import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
+import os
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Self
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime
 from perdure.api.schedules import Schedules
 from perdure.api.task import Task
+from perdure.core.durations import Duration
 from perdure.core.errors import StoreError
+from perdure.core.shapes import Event
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Target = TypeVar("Target")
 
-class _Blocking:
-    """Has the public methods of its target, each of which blocks until it is done."""
 
-    def __init__(self, target: Runtime | Task | Schedules, portal: "BlockingPortal") -> None:
+class _Options(TypedDict, total=False):
+    db: str | os.PathLike[str] | None
+    worker: bool
+    concurrency: int
+    user_concurrency: int | None
+    heartbeat: Duration
+    lease: Duration
+    retention: Duration | None
+    archive: str | os.PathLike[str] | None
+    metrics: int | str | None
+
+
+class _Blocking(Generic[Target]):
+    def __init__(self, target: Target, portal: "BlockingPortal") -> None:
         self._target = target
         self._portal = portal
 
     def __repr__(self) -> str:
         return repr(self._target)
 
-    def __dir__(self) -> list[str]:
-        return [name for name in {*dir(self._target), *super().__dir__()} if not name.startswith("_")]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        member = getattr(self._target, name)
-        if not inspect.ismethod(member):
-            return _Blocking(member, self._portal) if isinstance(member, Schedules) else member
-
-        @wraps(member)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if inspect.isasyncgenfunction(member):
-                return self._iterate(member(*args, **kwargs))
-            value = self._wait(partial(member, *args, **kwargs))
-            return _Blocking(value, self._portal) if isinstance(value, Task) else value
-
-        return call
-
-    def _wait(self, start: Callable[[], Awaitable[Any]]) -> Any:
-        async def run() -> Any:
+    def _wait(self, start: Callable[[], Awaitable[T]]) -> T:
+        async def run() -> T:
             return await start()
 
         try:
@@ -59,19 +59,74 @@ class _Blocking:
         finally:
             future.cancel()  # Ctrl-C ends the wait, and not the task
 
-    def _iterate(self, items: AsyncGenerator[Any, None]) -> Iterator[Any]:
+
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    @wraps(method)
+    def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait(lambda: method(self._target, *args, **kwargs))
+
+    return call
+
+
+def _giving_task(
+    method: Callable[Concatenate[Any, P], Awaitable[Task]],
+) -> Callable[Concatenate[Any, P], "BlockingTask"]:
+    @wraps(method)
+    def call(self: _Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> "BlockingTask":
+        return BlockingTask(self._wait(lambda: method(self._target, *args, **kwargs)), self._portal)
+
+    return call
+
+
+class BlockingTask(_Blocking[Task]):
+    """`Task`, with no `await`."""
+
+    @property
+    def id(self) -> str:
+        return self._target.id
+
+    def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Event]:
+        """The events after this `seq`: until the task ends or, with `follow=False`, as far as they go now."""
+        events = self._target.events(after, follow=follow)
         try:
-            while (item := self._wait(lambda: anext(items, None))) is not None:
-                yield item
+            while (event := self._wait(lambda: anext(events, None))) is not None:
+                yield event
         finally:
             with suppress(StoreError, RuntimeError):
-                self._wait(items.aclose)
+                self._wait(events.aclose)
+
+    show = _blocking(Task.show)
+    result = _blocking(Task.result)
+    wait = _blocking(Task.wait)
+    attach = _blocking(Task.attach)
+    pause = _blocking(Task.pause)
+    resume = _blocking(Task.resume)
+    cancel = _blocking(Task.cancel)
+    retry = _blocking(Task.retry)
+    send = _giving_task(Task.send)
+    fork = _giving_task(Task.fork)
+    approve = _blocking(Task.approve)
+    reject = _blocking(Task.reject)
+    answer = _blocking(Task.answer)
+    resolve = _blocking(Task.resolve)
+    delete = _blocking(Task.delete)
+    export = _blocking(Task.export)
 
 
-class BlockingRuntime(_Blocking):
+class BlockingSchedules(_Blocking[Schedules]):
+    """`Runtime.schedules`, with no `await`."""
+
+    add = _blocking(Schedules.add)
+    list = _blocking(Schedules.list)
+    pause = _blocking(Schedules.pause)
+    resume = _blocking(Schedules.resume)
+    remove = _blocking(Schedules.remove)
+
+
+class BlockingRuntime(_Blocking[Runtime]):
     """`Runtime`, with the same arguments and methods and no `await`. It is open from the start until `close`."""
 
-    def __init__(self, agents: Iterable[Agent] = (), **options: Any) -> None:
+    def __init__(self, agents: Iterable[Agent] = (), **options: Unpack[_Options]) -> None:
         from anyio.from_thread import start_blocking_portal
 
         with ExitStack() as closing:
@@ -79,6 +134,7 @@ class BlockingRuntime(_Blocking):
             runtime = closing.enter_context(portal.wrap_async_context_manager(Runtime(agents, **options)))
             self._closing = closing.pop_all()
         super().__init__(runtime, portal)
+        self.schedules = BlockingSchedules(runtime.schedules, portal)
         atexit.register(self.close)
 
     def __enter__(self) -> Self:
@@ -91,3 +147,15 @@ class BlockingRuntime(_Blocking):
         """Let running calls finish, and hand their tasks back."""
         atexit.unregister(self.close)
         self._closing.close()
+
+    def task(self, id: str) -> BlockingTask:
+        """A handle on the task that has this id or this unique prefix. Raises NotFound if none has."""
+        return BlockingTask(self._wait(lambda: self._target.task(id)), self._portal)
+
+    submit = _giving_task(Runtime.submit)
+    import_task = _giving_task(Runtime.import_task)
+    tasks = _blocking(Runtime.tasks)
+    inbox = _blocking(Runtime.inbox)
+    workers = _blocking(Runtime.workers)
+    gc = _blocking(Runtime.gc)
+    idle = _blocking(Runtime.idle)

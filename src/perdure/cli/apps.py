@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
-from perdure.api.agent import Agent
+from perdure.api.agent import Agent, definitions_of
 from perdure.cli.program import Options, given
 from perdure.core import checks
 from perdure.core.errors import ConfigError
@@ -58,7 +58,8 @@ def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
     """The agent that a new task is for."""
     if not (options.app or options.model or options.engine):
         raise ConfigError(NO_MODEL)
-    agents = [it for it in agents if not any(it.name in other._definition.delegates for other in agents)]
+    delegates = {name for each in definitions_of(agents) for name in each.delegates}
+    agents = [it for it in agents if it.name not in delegates]
     if not name and len({agent.name for agent in agents}) > 1:
         raise ConfigError(
             f"{options.app} has several agents: {', '.join(it.name for it in agents)}. Pick one with --agent."

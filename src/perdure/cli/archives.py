@@ -5,12 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from perdure.api.runtime import node_of
 from perdure.cli.controls import report
 from perdure.cli.output import note, say, say_json
 from perdure.cli.program import BAD_USAGE, REFUSED, Id, Options, command
 from perdure.core.errors import Refused
 from perdure.core.status import ENDED
-from perdure.runtime.upkeep import archive
+from perdure.service import archiving
+from perdure.service.authority import local_caller
 
 
 @command()
@@ -30,7 +32,7 @@ async def import_(options: Options, path: Annotated[str, Argument(metavar="PATH"
         if not (folder := Path(path).expanduser()).is_dir():
             await report(options, runtime, await (await runtime.import_task(path)).show(), is_new=True)
             return 0
-        imported, errors = await archive.import_folder(runtime._store, folder)
+        imported, errors = await archiving.import_folder(node_of(runtime), local_caller(), folder)
     say_json(imported) if options.json else say("\n".join(imported), end="\n" * bool(imported))
     for error in errors:
         note(str(error))

@@ -5,29 +5,30 @@ import signal
 import sys
 from contextlib import aclosing, nullcontext, redirect_stdout, suppress
 
-from perdure.api.task import Task, is_at_rest
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli import describe, prompts
 from perdure.cli.output import as_text, between, note, say, say_json
 from perdure.cli.program import FAILED, WAITS, Options
 from perdure.cli.progress import Progress
 from perdure.core.errors import ConfigError, Refused, StopTimeout
 from perdure.core.events import Record
+from perdure.core.shapes import TaskDetails, TaskSummary
 from perdure.core.status import ENDED, WORKING
-from perdure.core.views import Json, row_json
 from perdure.process.waiting import first
-from perdure.runtime import controls
-from perdure.runtime.log.following import feed
-from perdure.store import kin, tasks
+from perdure.service import controlling, following, reading
+from perdure.service.authority import local_caller
+from perdure.service.following import is_at_rest
 
 REPLAYED = 100  # of the events from before
 
 
 class Attachment:
-    def __init__(self, options: Options, task: Task, *, is_own: bool) -> None:
+    def __init__(self, options: Options, runtime: Runtime, task: str, *, is_own: bool) -> None:
         """`is_own` says that this command made the task, so that Ctrl-C pauses it wherever it runs."""
         self._options = options
-        self._task = task
-        self._runtime = task._runtime
+        self._runtime = runtime
+        self._node, self._caller = node_of(runtime), local_caller()
+        self._target = self._node, self._caller, task
         self._is_own = is_own
         self._is_live = sys.stdout.isatty() and not options.json
         self._is_interactive = self._is_live and sys.stdin.isatty()
@@ -35,25 +36,25 @@ class Attachment:
         self._shown = 0
 
     async def run(self) -> int:
-        task = await self._task.show()
+        task = await reading.show(*self._target)
         self._progress = Progress(task, say if self._is_live else note, is_live=self._is_live)
         self._shown = max(task["seq"] - REPLAYED, 0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        if task["status"] not in ENDED and task["agent"] not in self._runtime._agents:
+        if task["status"] not in ENDED and task["agent"] not in self._node.agents:
             await self._check_served(task)
         if not self._options.json:
             (say if self._is_live else note)((f"Task {task['id']}: {task['title']}", "bold"))
         # Off a terminal, standard output is for the result alone, whatever a tool prints.
         with nullcontext() if self._is_live else redirect_stdout(sys.stderr):
             try:
-                async with self._runtime._working(only=task["id"]):
+                async with self._node.working(only=task["id"]):
                     await first(self._follow(), self._leave_on_signal())
             finally:
                 self._progress.hush()
-        return await self._conclude(await self._task.show())
+        return await self._conclude(await reading.show(*self._target))
 
-    async def _check_served(self, task: Json) -> None:
+    async def _check_served(self, task: TaskSummary) -> None:
         workers = await self._runtime.workers()
         if not is_at_rest(task) and not any(
             it["alive"] and (task["agent"] in it["agents"] or it["tasks"]) for it in workers
@@ -65,8 +66,8 @@ class Attachment:
 
     async def _follow(self) -> None:
         while True:
-            await first(self._show_feed(), self._task._until(is_at_rest), self._until_a_child_asks())
-            task = row_json(await self._task._row())
+            await first(self._show_feed(), following.until(*self._target, is_at_rest), self._until_a_child_asks())
+            task = await reading.summary(*self._target)
             await self._show_feed(until=task["seq"])
             self._progress.hush()
             if task["status"] in ENDED:
@@ -80,9 +81,8 @@ class Attachment:
             except EOFError:
                 return
 
-    async def _asking_children(self) -> list[Json]:
-        rows = await self._task._store.read(lambda it: tasks.get_many(it, kin.descendants(it, self._task.id)))
-        return [task for task in map(row_json, rows) if task["requests"] and is_at_rest(task)]
+    async def _asking_children(self) -> list[TaskSummary]:
+        return [task for task in await reading.descendants(*self._target) if task["requests"] and is_at_rest(task)]
 
     async def _until_a_child_asks(self) -> None:
         while not await self._asking_children():
@@ -91,7 +91,7 @@ class Attachment:
     async def _show_feed(self, until: int | None = None) -> None:
         if until is not None and until <= self._shown:
             return
-        items = feed(self._task._store, self._task.id, self._shown, live=self._is_live and until is None)
+        items = following.feed(*self._target, self._shown, live=self._is_live and until is None)
         async with aclosing(items):
             async for item in items:
                 if not self._options.json:
@@ -101,7 +101,7 @@ class Attachment:
                     if item.seq == until:
                         return
 
-    async def _prompt(self, task: Json) -> None:
+    async def _prompt(self, task: TaskSummary) -> None:
         if not is_at_rest(task):
             return
         if not task["requests"]:
@@ -114,35 +114,33 @@ class Attachment:
             say()
             raise
         with suppress(Refused):  # someone else was first, as the next line will say
-            await asyncio.shield(self._runtime.task(task["id"])._settle(request["id"], decision, text))
+            await asyncio.shield(
+                controlling.decide(self._node, self._caller, task["id"], request["id"], decision, text)
+            )
 
-    async def _changed(self, task: Json) -> None:
-        def has_changed(now: Json) -> bool:
-            return (now["status"], now["requests"][:1]) != (task["status"], task["requests"][:1])
-
-        with self._task._store.poller.of(task["id"]) as watched:
-            while not has_changed(now := row_json(await self._runtime.task(task["id"])._row())):
-                await watched.until(lambda: watched.mark.seq > now["seq"])
+    async def _changed(self, task: TaskSummary) -> None:
+        now = task
+        while (now["status"], now["requests"][:1]) == (task["status"], task["requests"][:1]):
+            now = await following.after_next_event(self._node, self._caller, now)
 
     def _on_signal(self, number: int) -> None:
         if self._signals.empty():
             self._signals.put_nowait(number)
         else:
-            for worker in self._runtime._workers:
-                worker.hurry(0)
+            self._node.interrupt_calls()
 
     async def _leave_on_signal(self) -> None:
         number = await self._signals.get()
         self._signals.put_nowait(number)  # so that the next signal is known to be a second
-        row = await self._task._row()
-        is_ours = self._is_own or row.worker in (None, *(worker.id for worker in self._runtime._workers))
-        if number == signal.SIGINT and is_ours and row.status in (*WORKING, "PENDING", "RETRYING"):
+        task = await reading.summary(*self._target)
+        is_ours = self._is_own or task["worker"] in (None, *(worker.id for worker in self._node.workers))
+        if number == signal.SIGINT and is_ours and task["status"] in (*WORKING, "PENDING", "RETRYING"):
             self._progress.hush()
             note("\nPausing. A running call finishes first; press Ctrl-C again to interrupt it.")
             with suppress(Refused, StopTimeout):
-                await controls.pause(self._task._store, row.id, self._task._by, wait_s=86400)
+                await controlling.pause(*self._target, wait_s=86400)
 
-    async def _conclude(self, task: Json) -> int:
+    async def _conclude(self, task: TaskDetails) -> int:
         state, tell = task["status"], say if self._is_live else note
         if self._options.json:
             say_json(task)

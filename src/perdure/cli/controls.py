@@ -11,7 +11,7 @@ from perdure.cli import describe
 from perdure.cli.output import local, note, say, say_json, status
 from perdure.cli.program import Id, Options, command, given, text_from
 from perdure.core.errors import ConfigError, StopTimeout
-from perdure.core.views import Json
+from perdure.core.shapes import TaskDetails
 
 Request = Annotated[str | None, Option(metavar="R", help="Which request, where the task has several.")]
 Note = Annotated[str | None, Option("--note", help="A reason, which the log keeps.")]
@@ -104,7 +104,7 @@ async def resolve(
     await _control(options, id, lambda task: task.resolve(happened=happened, note=note, request=request))
 
 
-async def report(options: Options, runtime: Runtime, task: Json, *, is_new: bool = False) -> None:
+async def report(options: Options, runtime: Runtime, task: TaskDetails, *, is_new: bool = False) -> None:
     """Print the task that a command has changed, or the id of one that it has made."""
     if options.json:
         say_json(task)
@@ -118,7 +118,7 @@ async def report(options: Options, runtime: Runtime, task: Json, *, is_new: bool
         note(step)
 
 
-async def _control(options: Options, id: str, control: Callable[[Task], Awaitable[Json]]) -> None:
+async def _control(options: Options, id: str, control: Callable[[Task], Awaitable[TaskDetails]]) -> None:
     async with options.runtime() as runtime:
         task = runtime.task(id)
         try:

@@ -13,14 +13,15 @@ from typing import Annotated
 
 from typer import Option
 
-from perdure.api.runtime import Runtime
-from perdure.api.task import Task
+from perdure.api.agent import definitions_of
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli.output import say
 from perdure.cli.program import FAILED, Options, command
 from perdure.cli.progress import Progress
 from perdure.cli.running import stop_on_signal
 from perdure.cli.serving import Port, announced
-from perdure.runtime.log.following import feed
+from perdure.service import following
+from perdure.service.authority import local_caller
 
 _APP = "perdure.cli.demo_app"
 
@@ -37,7 +38,7 @@ async def demo(
     os.environ["PERDURE_MODEL"] = options.model or ""
     from perdure.cli.demo_app import LEDGER, SLOW_BANK, agent
 
-    agent._definition.check_keys()
+    next(definitions_of([agent])).check_keys()
     model = f"The model is {options.model}." if options.model else "The model is scripted; all else is real."
     say(("An agent pays three invoices, and its worker is killed in the middle of a payment. ", "bold"), model)
     with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, chdir(folder):
@@ -45,7 +46,7 @@ async def demo(
         SLOW_BANK.write_text(str(fatal := 1 if options.model else 2))  # a real model may never come to a second
         async with Runtime([agent], db="tasks.db", worker=False) as runtime:
             task = await runtime.submit(agent, "Pay all unpaid invoices.")
-            await _run_with_a_kill(task, LEDGER, SLOW_BANK, fatal)
+            await _run_with_a_kill(runtime, task.id, LEDGER, SLOW_BANK, fatal)
             shown = await task.show()
         lines = LEDGER.read_text().splitlines()
     say(("\nThe ledger:", "bold"), *(f"\n  {line}" for line in lines))
@@ -68,15 +69,16 @@ async def _serve(port: int) -> int:
             await stage(runtime)
             async with announced(runtime, listener):
                 await stopping.wait()
-            runtime._workers[0].hurry(0)
+            node_of(runtime).interrupt_calls()
     return 0
 
 
-async def _run_with_a_kill(task: Task, ledger: Path, slow_bank: Path, fatal: int) -> None:
+async def _run_with_a_kill(runtime: Runtime, id: str, ledger: Path, slow_bank: Path, fatal: int) -> None:
+    task = runtime.task(id)
     progress = Progress(await task.show(), say, is_live=sys.stdout.isatty())
 
     async def show() -> None:
-        async with aclosing(feed(task._store, task.id, 0, live=sys.stdout.isatty())) as items:
+        async with aclosing(following.feed(node_of(runtime), local_caller(), id, 0, live=sys.stdout.isatty())) as items:
             async for item in items:
                 progress.show(item)
 

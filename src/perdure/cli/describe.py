@@ -11,10 +11,10 @@ from perdure.cli.output import Span, as_text, between, local, say, status, table
 from perdure.cli.program import Options
 from perdure.core.operations import parse_arguments
 from perdure.core.secrets import mask
+from perdure.core.shapes import Operation, Request, TaskDetails, TaskSummary
 from perdure.core.status import ENDED
 from perdure.core.text import one_line
 from perdure.core.transitions import MAX_RETRIES
-from perdure.core.views import Json
 
 HEADINGS = {
     "approval": "Approval",
@@ -47,7 +47,7 @@ def call(tool: str, arguments: str, characters: int = 100) -> str:
     return f"{tool}({one_line(mask(listed[: characters * 4]), characters)})"
 
 
-def request_lines(request: Json) -> Iterator[Sequence[Span]]:
+def request_lines(request: Request) -> Iterator[Sequence[Span]]:
     """A request in full: nobody should have to decide on a part of it."""
     yield [(HEADINGS[request["kind"]], "bold yellow"), (f"  {request['id']}", "dim")]
     yield from ([f"  {line}"] for line in request["text"].split("\n"))
@@ -55,19 +55,21 @@ def request_lines(request: Json) -> Iterator[Sequence[Span]]:
         for name, value in (request["arguments"] or {}).items():
             is_block = isinstance(value, str) and "\n" in value
             yield [(f"    {name}: ", "bold"), "" if is_block else _json(value)]
-            yield from ([("      | ", "dim"), line] for line in (value.split("\n") if is_block else ()))
-    yield from ([(f"    {number}. ", "bold"), option] for number, option in enumerate(request["options"], 1))
+            for line in str(value).split("\n") if is_block else ():
+                yield [("      | ", "dim"), line]
+    for number, option in enumerate(request["options"], 1):
+        yield [(f"    {number}. ", "bold"), option]
     if request["expires_at"]:
         yield [(f"  It is refused if nobody decides by {local(request['expires_at'])}.", "dim")]
 
 
-def ways_to_settle(options: Options, request: Json, is_one_of_several: bool) -> str:
+def ways_to_settle(options: Options, request: Request, is_one_of_several: bool) -> str:
     ways = _WAYS.get(request["kind"]) or [f"answer ID {shlex.quote(option)}" for option in request["options"]]
     target = request["task"] + (f" --request {request['id']}" if is_one_of_several else "")
     return "\n".join(f"  {command_line(options, way.replace('ID', target, 1))}" for way in ways)
 
 
-async def next_step(options: Options, runtime: Runtime, task: Json) -> str | None:
+async def next_step(options: Options, runtime: Runtime, task: TaskSummary) -> str | None:
     """What it takes for the task to go on, if that takes anything."""
     id, state = task["id"], task["status"]
     if task["quarantined"] or state in ENDED:
@@ -88,7 +90,7 @@ async def next_step(options: Options, runtime: Runtime, task: Json) -> str | Non
     return f"{lost}{lack}. To run it here: {attach}"
 
 
-def show_task(options: Options, task: Json) -> None:
+def show_task(options: Options, task: TaskDetails) -> None:
     phase = task["phase"].replace("_", " ")
     detail = task["reason"] or (phase if phase != task["status"].lower() else None)
     say(
@@ -137,13 +139,13 @@ def show_task(options: Options, task: Json) -> None:
         say("\n", as_text(task["result"]))
 
 
-def usage(task: Json) -> str:
+def usage(task: TaskSummary) -> str:
     counts = task["usage"]
     cost = f", ${counts['cost_usd']:.4f}" if counts["cost_usd"] else ""
     return f"{counts['input_tokens']:,} tokens in, {counts['output_tokens']:,} out{cost}"
 
 
-def _operation_row(operation: Json) -> list[Span]:
+def _operation_row(operation: Operation) -> list[Span]:
     took = between(operation["started_at"], operation["finished_at"]) if operation["started_at"] else ""
     output = f" → {one_line(operation['output'], 120)}" if operation["output"] else ""
     tries = f" ×{operation['attempts']}" if operation["attempts"] > 1 else ""

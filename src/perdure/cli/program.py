@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from perdure.api.agent import Agent
-from perdure.api.runtime import Runtime
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli import log_format, output
 from perdure.core.errors import PerdureError, Refused, StopTimeout
 
@@ -50,7 +50,9 @@ class Options:
 
     def runtime(self, agents: Iterable[Agent] = (), *, worker: bool = False, **more: Any) -> Runtime:
         more |= {"heartbeat": self.heartbeat or 10, "lease": self.lease or 30}
-        return Runtime(agents, db=self.db, worker=worker, retention=self.retention, archive=self.archive, **more)
+        runtime = Runtime(agents, db=self.db, worker=worker, retention=self.retention, archive=self.archive, **more)
+        node_of(runtime).pins_settings = self.app is None
+        return runtime
 
 
 _HELP = {

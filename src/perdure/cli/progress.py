@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 from perdure.cli import describe
 from perdure.cli.output import Span, console, duration, inert, local
 from perdure.core import events as e
+from perdure.core.events import Chunk
 from perdure.core.secrets import mask
+from perdure.core.shapes import TaskDetails
 from perdure.core.text import one_line
-from perdure.core.views import Json, iso
-from perdure.runtime.log.following import Chunk
+from perdure.core.views import iso
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -28,7 +29,7 @@ _OWN_TOOLS = ("ask_user", "propose_plan", "propose_spec")  # their request and i
 
 
 class Progress:
-    def __init__(self, task: Json, write: Callable[..., None], *, is_live: bool) -> None:
+    def __init__(self, task: TaskDetails, write: Callable[..., None], *, is_live: bool) -> None:
         self._is_live = is_live
         self._write = write
         self._calls = {it["id"]: describe.call(it["tool"], it["arguments"]) for it in task["operations"]}

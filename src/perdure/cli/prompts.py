@@ -8,14 +8,14 @@ import termios
 from perdure.cli import describe
 from perdure.cli.output import say
 from perdure.core.events import Decision
-from perdure.core.views import Json
+from perdure.core.shapes import Request
 
 _YES: dict[str, Decision] = dict.fromkeys(("y", "yes"), "approve")
 _NO: dict[str, Decision] = dict.fromkeys(("n", "no"), "reject")
 _DID: dict[str, Decision] = {"y": "happened", "yes": "happened", "n": "not_happened", "no": "not_happened"}
 
 
-async def decision_on(request: Json) -> tuple[Decision, str | None]:
+async def decision_on(request: Request) -> tuple[Decision, str | None]:
     """Raises EOFError on Ctrl-D."""
     say()
     for line in describe.request_lines(request):
@@ -27,7 +27,7 @@ async def decision_on(request: Json) -> tuple[Decision, str | None]:
             return decided
 
 
-def _prompt(request: Json) -> str:
+def _prompt(request: Request) -> str:
     return {
         "approval": "Approve? [y, or n and a reason]",
         "plan": "Approve? [y, n to cancel the task, or say what to change]",
@@ -37,7 +37,7 @@ def _prompt(request: Json) -> str:
     }.get(request["kind"], "Which?")
 
 
-def _read(request: Json, typed: str) -> tuple[Decision, str | None] | None:
+def _read(request: Request, typed: str) -> tuple[Decision, str | None] | None:
     kind, options, lower = request["kind"], request["options"], typed.lower()
     if kind == "unknown_outcome":
         return (_DID[lower], None) if lower in _DID else None

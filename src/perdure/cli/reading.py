@@ -1,15 +1,16 @@
 """The commands that only read."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from perdure.api.runtime import node_of
 from perdure.cli import describe
 from perdure.cli.output import Span, between, note, say, say_json, status, table
 from perdure.cli.program import Id, Options, command
+from perdure.core.shapes import TaskSummary
 from perdure.core.text import shorten
-from perdure.core.views import Json
 
 User = Annotated[str | None, Option(help="Only this user's.")]
 
@@ -28,7 +29,7 @@ async def ls(
     """List tasks, the newest first."""
     async with options.runtime() as runtime:
         tasks = await runtime.tasks(status=statuses or (), agent=agent, user=user, search=search, limit=limit)
-        store = runtime._store.label
+        store = node_of(runtime).store.label
     if options.json:
         say_json(tasks)
     elif not tasks:
@@ -66,8 +67,9 @@ async def events(
             if options.json:
                 say_json(event, indent=None)
                 continue
-            seq, at, kind, state = (event.pop(name) for name in ("seq", "at", "type", "status"))
-            fields = (f"{name}={shorten(json.dumps(it, ensure_ascii=False), 160)}" for name, it in event.items() if it)
+            rest: dict[str, Any] = dict(event)
+            seq, at, kind, state = (rest.pop(name) for name in ("seq", "at", "type", "status"))
+            fields = (f"{name}={shorten(json.dumps(it, ensure_ascii=False), 160)}" for name, it in rest.items() if it)
             say(
                 (f"{seq:>4} {at} ", "dim"),
                 status(state),
@@ -101,7 +103,7 @@ async def inbox(options: Options, user: User = None) -> None:
     return None
 
 
-def _row(task: Json) -> list[Span]:
+def _row(task: TaskSummary) -> list[Span]:
     state, cause = ("QUARANTINED", f" [{task['error']}]") if task["quarantined"] else (task["status"], "")
     doubt = f"[{task['unknowns']} UNKNOWN] " if task["unknowns"] else ""
     return [task["id"], status(state), task["agent"], between(task["created_at"]), doubt + task["title"] + cause]

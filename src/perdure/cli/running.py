@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from perdure.api.runtime import Runtime
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli import apps
 from perdure.cli.attachment import Attachment
 from perdure.cli.controls import report
@@ -39,12 +39,12 @@ async def run(
     """Submit a task, and attach to it. Ctrl-C pauses it."""
     agents = apps.agents_of(options, yes=yes)
     runtime = options.runtime(agents)
-    chosen = runtime._agent(apps.chosen(options, agents, agent))
+    chosen = node_of(runtime).agent(apps.chosen(options, agents, agent))
     chosen.check_keys()
     text = text_from(prompt)
     async with runtime:
         task = await runtime.submit(chosen.name, text, key=key, user=user, mode=mode)
-        return await Attachment(options, task, is_own=True).run()
+        return await Attachment(options, runtime, task.id, is_own=True).run()
 
 
 @command(shows=MAKING)
@@ -70,7 +70,7 @@ async def submit(
 async def attach(options: Options, id: Id) -> int:
     """Follow a task, and run it here if no worker does."""
     async with options.runtime(apps.agents_of(options)) as runtime:
-        return await Attachment(options, await runtime.task(id), is_own=False).run()
+        return await Attachment(options, runtime, (await runtime.task(id)).id, is_own=False).run()
 
 
 @command(shows=WORKING, log_level="info")
@@ -95,8 +95,8 @@ def stop_on_signal(runtime: Runtime) -> asyncio.Event:
     stopping = asyncio.Event()
 
     def on_signal(number: int) -> None:
-        for each in runtime._workers if stopping.is_set() and number == signal.SIGINT else ():
-            each.hurry(0)
+        if stopping.is_set() and number == signal.SIGINT:
+            node_of(runtime).interrupt_calls()
         stopping.set()
 
     for number in (signal.SIGINT, signal.SIGTERM):

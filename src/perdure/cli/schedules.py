@@ -4,13 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from perdure.api.schedules import Schedules
 from perdure.cli import apps
 from perdure.cli.output import local, note, say, say_json, table
 from perdure.cli.program import Options, command, program, text_from
 from perdure.cli.running import MAKING, AgentName, Mode, Prompt, User, Yes
+from perdure.core.shapes import Schedule
 from perdure.core.text import one_line
-from perdure.core.views import Json
 
 Which = Annotated[str, Argument(metavar="ID|NAME")]
 
@@ -34,9 +33,7 @@ async def add(
     agents = apps.agents_of(options, yes=yes)
     chosen, text = apps.chosen(options, agents, agent), text_from(prompt)
     async with options.runtime(agents) as runtime:
-        # The built-in agent's model and folder are this command's, and no worker has them.
-        schedules = Schedules(runtime, pins_settings=options.app is None)
-        added = await schedules.add(chosen, text, cron=cron, zone=zone, name=name, user=user, mode=mode)
+        added = await runtime.schedules.add(chosen, text, cron=cron, zone=zone, name=name, user=user, mode=mode)
         is_served = any(it["alive"] and added["agent"] in it["agents"] for it in await runtime.workers())
     say_json(added) if options.json else say(added["id"])
     note(_standing(added) + ("" if is_served else " It fires only while a worker runs: perdure worker"))
@@ -50,7 +47,7 @@ async def list_schedules(options: Options) -> None:
     rows = (
         [
             *(it["id"], it["name"] or "", f"{it['cron']} {it['zone']}"),
-            *("paused" if it["paused"] else local(it["next_at"]), str(it["skipped"]), one_line(it["prompt"], 80)),
+            *(local(it["next_at"]) if it["next_at"] else "paused", str(it["skipped"]), one_line(it["prompt"], 80)),
         ]
         for it in found
     )
@@ -81,8 +78,7 @@ async def remove(options: Options, which: Which) -> None:
     say_json(found) if options.json else say(f"Schedule {found['id']} is removed.")
 
 
-def _standing(found: Json) -> str:
-    when = (
-        "is paused" if found["paused"] else f"is read in {found['zone']}, and fires next at {local(found['next_at'])}"
-    )
+def _standing(found: Schedule) -> str:
+    next_at = found["next_at"]
+    when = f"is read in {found['zone']}, and fires next at {local(next_at)}" if next_at else "is paused"
     return f"Schedule {found['id']} {when}."

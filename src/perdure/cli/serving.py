@@ -8,14 +8,13 @@ from typing import Annotated
 
 from typer import Option
 
-from perdure.api.runtime import Runtime
-from perdure.api.schedules import Schedules
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli import apps
 from perdure.cli.output import note, say
 from perdure.cli.program import Options, command
 from perdure.cli.running import WORKING, Concurrency, UserConcurrency, stop_on_signal
-from perdure.cli.tokens import new_secret
 from perdure.core.errors import ConfigError
+from perdure.service.tokens import new_secret
 
 Port = Annotated[int, Option(help="The port; 0 takes any that is free.")]
 PORT = 7373
@@ -35,7 +34,6 @@ async def serve(
 
     limits = {"concurrency": concurrency, "user_concurrency": user_concurrency}
     runtime = options.runtime(apps.agents_of(options), worker=not no_worker, **limits)
-    runtime.schedules = Schedules(runtime, pins_settings=options.app is None)
     stopping = stop_on_signal(runtime)
     with listening(host.strip("[] ") or "127.0.0.1", port) as listener:
         async with runtime, announced(runtime, listener):
@@ -46,7 +44,7 @@ async def serve(
 async def announced(runtime: Runtime, listener: socket) -> AsyncIterator[None]:
     from perdure.server.app import serving
 
-    given, made = os.environ.get("PERDURE_TOKEN", "").strip(), new_secret()
+    given, made = os.environ.get("PERDURE_TOKEN", "").strip(), new_secret(node_of(runtime))
     if not (given.isascii() and given.isprintable()):
         raise ConfigError("PERDURE_TOKEN has a character that no header can carry. Use ASCII letters and digits.")
     host, port = listener.getsockname()[:2]

@@ -28,7 +28,7 @@ def storable(event: Event) -> tuple[Event, bytes]:
     """The event as it will be read back, without secrets or lone surrogates, and its bytes."""
     try:
         data = _encode(event)
-        if not [secret for secret in secrets.known() if secret.encode() in data]:
+        if not secrets.may_be_in(data):
             return event, data
     except UnicodeEncodeError:
         pass

@@ -4,6 +4,10 @@
 class PerdureError(Exception):
     """Any error that Perdure raises on purpose."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # By default, unpickling calls the class with `args`, which are not what every `__init__` here takes.
+        return _rebuilt, (type(self), self.args), self.__dict__
+
 
 class ConfigError(PerdureError, ValueError):
     """A setting, an argument or an agent's definition is wrong."""
@@ -19,6 +23,10 @@ class Refused(PerdureError):
 
 class NotFound(Refused):
     """No task or request has this id."""
+
+
+class Forbidden(Refused):
+    """The caller has no authority for this."""
 
 
 class Quarantined(Refused):
@@ -44,6 +52,10 @@ class TaskFailed(PerdureError):
 
 class TaskCancelled(PerdureError):
     """The task ended as CANCELLED."""
+
+
+def _rebuilt(kind: type[PerdureError], args: tuple[object, ...]) -> PerdureError:
+    return kind.__new__(kind, *args)
 
 
 def missing_extra(what: str, extra: str, package: str) -> ConfigError:

@@ -4,7 +4,7 @@ A reader shows an event's fields beside `seq`, `at`, `type` and `status`, so no 
 """
 
 from enum import StrEnum
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -45,6 +45,14 @@ class Record(Struct, frozen=True):
     at: float
     status: Status
     event: Event
+
+
+class Chunk(NamedTuple):
+    """A piece of a reply that is still being streamed. It is no event, and is not in the log."""
+
+    stream: int  # the task's `seq` when the reply began
+    offset: int  # in code points
+    text: str
 
 
 # Changes of status

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 MASK = "[secret]"
 MIN_LENGTH = 12  # shorter values, such as "dummy", are also ordinary words
+TOKEN_PREFIX, TOKEN_BYTES = "pdr_", 24  # Perdure's own tokens are known by their form, however many there are
 
 _VARIABLE = re.compile(r"(API_?KEY|TOKEN|SECRET|SECRET_KEY|ACCESS_KEY|PASSWORD|^PERDURE_DB)$", re.IGNORECASE)
 _LOOKS_SECRET = re.compile(
@@ -15,6 +16,7 @@ _LOOKS_SECRET = re.compile(
         | \b(?:sk|rk|ghp|gho|xox[bp])[-_][\w-]{12,}""",
     re.IGNORECASE | re.VERBOSE,
 )
+_TOKEN = re.compile(rf"{TOKEN_PREFIX}[0-9a-f]{{{2 * TOKEN_BYTES}}}")
 _known: tuple[str, ...] = ()
 
 
@@ -38,15 +40,16 @@ def remember_environment(environment: Mapping[str, str]) -> None:
             remember(value.strip())
 
 
-def known() -> tuple[str, ...]:
-    return _known
+def may_be_in(data: bytes) -> bool:
+    """A quick look at encoded text, to spare most of it a `scrub`."""
+    return TOKEN_PREFIX.encode() in data or any(secret.encode(errors="replace") in data for secret in _known)
 
 
 def scrub(text: str) -> str:
-    """Replace the secrets that this process knows."""
+    """Replace Perdure's tokens, and the secrets that this process knows."""
     for secret in _known:
         text = text.replace(secret, MASK)
-    return text
+    return _TOKEN.sub(MASK, text)
 
 
 def mask(text: str) -> str:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast, overload
 
 import msgspec
 from msgspec import Struct
 
+from perdure.core import shapes
 from perdure.core.events import Outcome, Record
 from perdure.core.messages import Usage
 from perdure.core.operations import Operation, Request
@@ -15,8 +16,6 @@ from perdure.core.secrets import mask
 from perdure.core.state import State
 from perdure.core.status import CLAIMABLE, ENDED, WORKING, Status
 from perdure.core.text import shorten
-
-Json = dict[str, Any]
 
 JOURNAL_LENGTH = 200
 ARGUMENT_CHARACTERS = 512
@@ -45,7 +44,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     retries: int = 0
     recoveries: int = 0
     wake_at: float | None = None
-    requests: list[Json] = []
+    requests: list[Any] = []  # of `shapes.Request`; a list must not fail on one that another release wrote
     unknowns: int = 0
 
 
@@ -112,7 +111,7 @@ def phase_of(state: State) -> str:
     return "observing" if state.batch else "responding"
 
 
-def row_json(row: Row) -> Json:
+def row_json(row: Row) -> shapes.TaskSummary:
     """A task as lists give it."""
     try:
         summary = msgspec.json.decode(row.summary, type=Summary)
@@ -123,7 +122,7 @@ def row_json(row: Row) -> Json:
         "agent": row.agent,
         "user": row.user,
         "title": row.title,
-        "status": row.status,
+        "status": cast(shapes.TaskStatus, row.status),
         "phase": summary.phase,
         "reason": summary.reason,
         "error": row.quarantine or summary.error,
@@ -140,12 +139,12 @@ def row_json(row: Row) -> Json:
         "parent": row.parent,
         "relation": row.relation,
         "quarantined": row.quarantine is not None,
-        "usage": msgspec.structs.asdict(summary.usage),
+        "usage": cast(shapes.Usage, msgspec.structs.asdict(summary.usage)),
         "requests": [] if row.quarantine else summary.requests,
     }
 
 
-def task_json(row: Row, state: State) -> Json:
+def task_json(row: Row, state: State) -> shapes.TaskDetails:
     """A task in full."""
     older: Iterable[Operation] = islice(state.operations.values(), max(0, len(state.operations) - JOURNAL_LENGTH))
     latest = list(islice(reversed(state.operations.values()), JOURNAL_LENGTH))[::-1]
@@ -162,7 +161,7 @@ def task_json(row: Row, state: State) -> Json:
     }
 
 
-def operation_json(state: State, operation: Operation) -> Json:
+def operation_json(state: State, operation: Operation) -> shapes.Operation:
     # An interrupted call stays RUNNING in the fold, so that whoever runs the task next deals with it.
     is_left = operation.status is Outcome.RUNNING and operation.interruption and state.status not in WORKING
     return {
@@ -180,7 +179,7 @@ def operation_json(state: State, operation: Operation) -> Json:
     }
 
 
-def request_json(state: State, request: Request) -> Json:
+def request_json(state: State, request: Request) -> shapes.Request:
     opened = request.opened
     return {
         "id": opened.request,
@@ -195,11 +194,12 @@ def request_json(state: State, request: Request) -> Json:
     }
 
 
-def event_json(record: Record) -> Json:
+def event_json(record: Record) -> shapes.Event:
     fields = _plain(msgspec.structs.asdict(record.event))
     fields.update((name, iso(value)) for name, value in fields.items() if name.endswith("_at"))
     kind = record.event.__struct_config__.tag
-    return {"seq": record.seq, "at": iso(record.at), "type": kind, "status": record.status.value, **fields}
+    place = {"seq": record.seq, "at": iso(record.at), "type": kind, "status": record.status.value}
+    return {**place, **fields}
 
 
 def masked(text: str, characters: int) -> str:
@@ -207,6 +207,10 @@ def masked(text: str, characters: int) -> str:
     return shorten(mask(text[: characters + 200]), characters)
 
 
+@overload
+def iso(at: float) -> str: ...
+@overload
+def iso(at: float | None) -> str | None: ...
 def iso(at: float | None) -> str | None:
     return None if at is None else datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 

@@ -14,9 +14,9 @@ from perdure.core.errors import ConfigError
 from perdure.core.events import Outcome
 from perdure.core.messages import Message, Native, ToolCall, ToolResult, Turn, UserMessage
 from perdure.core.operations import OPEN, parse_arguments
+from perdure.core.shapes import Json
 from perdure.core.text import one_line, tokens_in
 from perdure.core.transitions import delivering
-from perdure.core.views import Json
 from perdure.engines.replay import Replay, as_json
 from perdure.runtime.calls import actions
 from perdure.runtime.calls.replies import get_reply, request_for

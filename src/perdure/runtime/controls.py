@@ -19,7 +19,8 @@ from perdure.store.tasks import Mark
 STOP_S = 10.0
 
 
-async def pause(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:
+async def pause(store: Store, task: str, by: str | None, wait_s: float | None = None) -> None:
+    wait_s = wait_s or STOP_S
     log = await _control(store, task, lambda state, is_held: transitions.pausing(state, is_held, by))
     if not await _takes_effect(log, lambda mark: mark.status not in WORKING or mark.epoch > log.row.epoch, wait_s):
         raise StopTimeout(
@@ -27,7 +28,8 @@ async def pause(store: Store, task: str, by: str | None, wait_s: float = STOP_S)
         )
 
 
-async def cancel(store: Store, task: str, by: str | None, wait_s: float = STOP_S) -> None:
+async def cancel(store: Store, task: str, by: str | None, wait_s: float | None = None) -> None:
+    wait_s = wait_s or STOP_S
     if (row := await store.read(tasks.get, task)) and row.status == Status.FAILED:  # it has no way through CANCELLING
         for child in (await TaskLog.load(store, task)).state.children.values():
             with suppress(Refused):

@@ -17,15 +17,15 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import TypeAdapter
 
-from perdure.api.runtime import Runtime
+from perdure.api.runtime import Runtime, node_of
 from perdure.core.errors import ConfigError
-from perdure.runtime.metrics import Metrics
 from perdure.server import problems, rooms, routes, schedules, shapes, sse
 from perdure.server.access import Access
 from perdure.server.gate import Gate, cookie_name, secret_of
-from perdure.server.list_updates import ListUpdates
-from perdure.server.routes import TheAccess, TheCaller, reply
-from perdure.store import workers
+from perdure.server.routes import TheCaller, TheNode, reply
+from perdure.service import fleet
+from perdure.service.list_updates import ListUpdates
+from perdure.service.node import Node
 
 CONSOLE = Path(__file__).with_name("console")
 PAGES = ("/", "/tasks", "/tasks/{id}", "/new", "/workers")
@@ -40,9 +40,9 @@ _open, _guarded = APIRouter(), APIRouter()
 
 
 @_open.get("/healthz")
-async def health(access: TheAccess) -> dict[str, str]:
+async def health(node: TheNode) -> dict[str, str]:
     try:
-        await asyncio.wait_for(access.runtime._store.read(workers.every), HEALTH_S)
+        await asyncio.wait_for(fleet.ping(node), HEALTH_S)
     except TimeoutError:
         raise HTTPException(503, "The store does not answer.") from None
     return {"status": "ok"}
@@ -56,7 +56,7 @@ async def metrics(request: Request) -> Response:
 
 @_guarded.post("/v1/session", include_in_schema=False)
 async def sign_in(request: Request, caller: TheCaller) -> Response:
-    response = reply({"user": caller.name})
+    response = reply({"user": caller.user})
     is_https = request.headers.get("origin", "").startswith("https:")
     response.set_cookie(
         cookie_name(request), secret_of(request), COOKIE_S, httponly=True, samesite="strict", secure=is_https
@@ -73,10 +73,10 @@ async def _page() -> Response:
     return FileResponse(CONSOLE / "index.html")
 
 
-def application(access: Access) -> FastAPI:
+def application(node: Node, access: Access) -> FastAPI:
     app = FastAPI(title="Perdure", version=version("perdure"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.state.access, store = access, access.runtime._store
-    app.state.list_updates, app.state.metrics = ListUpdates(store), Metrics(store)
+    app.state.node, app.state.access = node, access
+    app.state.list_updates, app.state.metrics = ListUpdates(node), fleet.metrics(node)
     # The gate has checked the token. This only says so in the schema.
     documented: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],
@@ -118,7 +118,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(runtime: Runtime, listener: socket.socket, admin_token: str) -> AsyncIterator[None]:
-    app = application(access := Access(runtime, admin_token))
+    app = application(node := node_of(runtime), access := Access(node, admin_token))
     config = uvicorn.Config(
         app,
         lifespan="off",

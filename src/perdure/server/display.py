@@ -4,8 +4,9 @@ from markdown_it import MarkdownIt
 
 from perdure.core.events import Record
 from perdure.core.secrets import mask
+from perdure.core.shapes import Event
 from perdure.core.text import head_and_tail
-from perdure.core.views import Json, event_json
+from perdure.core.views import event_json
 
 MAX_MARKDOWN = 100_000  # characters; a longer reply is shown as plain text
 OUTPUT_TOKENS = 5000
@@ -14,7 +15,7 @@ OUTPUT_TOKENS = 5000
 _markdown = MarkdownIt("js-default", {"html": False}).disable("image")
 
 
-def displayed(record: Record) -> Json:
+def displayed(record: Record) -> Event:
     event = event_json(record)
     if event["type"] == "model_replied":
         event["native"] = None

@@ -30,7 +30,7 @@ def cookie_name(connection: HTTPConnection) -> str:
 
 def secret_of(connection: HTTPConnection) -> str:
     scheme, _, secret = connection.headers.get("authorization", "").strip().partition(" ")
-    return secret if scheme.lower() == "bearer" else connection.cookies.get(cookie_name(connection), "")
+    return (secret if scheme.lower() == "bearer" else connection.cookies.get(cookie_name(connection), "")).strip()
 
 
 class Gate:

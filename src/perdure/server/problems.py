@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from perdure.core.errors import ConfigError, NotFound, PerdureError, Refused
+from perdure.core.errors import ConfigError, Forbidden, NotFound, PerdureError, Refused
 
 HANDLED = (PerdureError, HTTPException, RequestValidationError)
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -20,7 +20,7 @@ def described(error: Exception) -> dict[str, Any]:
     elif isinstance(error, RequestValidationError):
         status, detail = 422, "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:10])
     else:
-        kinds = {NotFound: 404, Refused: 409, ConfigError: 422}
+        kinds = {NotFound: 404, Forbidden: 403, Refused: 409, ConfigError: 422}
         status, detail = next((code for kind, code in kinds.items() if isinstance(error, kind)), 503), str(error)
     return {"title": HTTPStatus(status).phrase, "status": status, "detail": detail[:2000]}
 

@@ -11,22 +11,24 @@ from fastapi import APIRouter, HTTPException, WebSocket, WebSocketDisconnect
 from msgspec import Meta, Struct
 
 from perdure.core.errors import ConfigError
-from perdure.core.views import Json, row_json
+from perdure.core.events import Chunk
+from perdure.core.shapes import Json
 from perdure.process.waiting import first
-from perdure.runtime.log.following import Chunk, pages
-from perdure.runtime.log.history import records
 from perdure.server import problems
-from perdure.server.access import Access, Caller
 from perdure.server.display import displayed
-from perdure.server.routes import TheAccess, TheCaller
-from perdure.server.sse import SLOW_S, check_cursor
+from perdure.server.gate import secret_of
+from perdure.server.routes import TheAccess, TheCaller, TheNode
+from perdure.server.sse import SLOW_S
+from perdure.service import following, reading
+from perdure.service.authority import Caller
+from perdure.service.node import Node
 
 MAX_MESSAGE_BYTES = 16 * 1024
 MAX_ROOMS = 100
 MESSAGES_A_SECOND = 200
 WINDOW = 300  # events that a page gets at first, and for each request for earlier ones
-# Only the fold knows what these change, and folding a long log at every event would be slow.
-_NEED_A_FOLD = ("plan_confirmed", "step_", "message_", "warning", "retry_started")
+# These change parts of a task that its summary does not have.
+_CHANGE_DETAILS = ("plan_confirmed", "step_", "message_", "warning", "retry_started")
 
 router = APIRouter()
 Position = Annotated[int, Meta(ge=0, le=2**53)]
@@ -61,12 +63,12 @@ _decode = msgspec.json.Decoder(_Order).decode
 
 
 @router.websocket("/ws")
-async def connect(socket: WebSocket, access: TheAccess, caller: TheCaller) -> None:
+async def connect(socket: WebSocket, node: TheNode, access: TheAccess, caller: TheCaller) -> None:
     await socket.accept()
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
-            with access.streaming(caller) as must_end:
-                await _Viewer(socket, access, caller, must_end).serve()
+            with access.streaming(caller, secret_of(socket)) as must_end:
+                await _Viewer(socket, node, caller, must_end).serve()
         except HTTPException as refusal:
             return await socket.close(1013, refusal.detail)
         with suppress(RuntimeError):  # the viewer has closed it
@@ -74,9 +76,9 @@ async def connect(socket: WebSocket, access: TheAccess, caller: TheCaller) -> No
 
 
 class _Viewer:
-    def __init__(self, socket: WebSocket, access: Access, caller: Caller, must_end: asyncio.Event) -> None:
+    def __init__(self, socket: WebSocket, node: Node, caller: Caller, must_end: asyncio.Event) -> None:
         self._socket = socket
-        self._access = access
+        self._node = node
         self._caller = caller
         self._must_end = must_end
         self._rooms: dict[str, asyncio.Task[None]] = {}
@@ -103,9 +105,9 @@ class _Viewer:
         if isinstance(order, Ping):
             return await self._send({"type": "pong"})
         if isinstance(order, History):
-            task = await self._access.task(self._caller, order.task)
-            found = await records(task._store, task.id, max(order.before - 1 - WINDOW, 0), order.before - 1)
-            return await self._send({"type": "history", "task": task.id, "events": list(map(displayed, found))})
+            task, last = (await reading.summary(self._node, self._caller, order.task))["id"], order.before - 1
+            found = await following.records(self._node, self._caller, task, max(last - WINDOW, 0), last)
+            return await self._send({"type": "history", "task": task, "events": list(map(displayed, found))})
         if left := self._rooms.pop(order.task, None):
             left.cancel()
         self._rooms = {name: room for name, room in self._rooms.items() if not room.done()}
@@ -118,27 +120,28 @@ class _Viewer:
         self._rooms[order.task].add_done_callback(lambda _: work.close())  # it may never have begun
 
     async def _watch(self) -> None:
-        async with aclosing(self._socket.app.state.list_updates.of(self._caller.owner)) as messages:
+        async with aclosing(self._socket.app.state.list_updates.of(self._caller)) as messages:
             async for message in messages:
                 await self._send(message)
 
     async def _room(self, order: Join) -> None:
-        task = await self._access.task(self._caller, order.task)
-        check_cursor(await task._row(), order.after or 0)
-        await self._send({"type": "snapshot", "task": (known := await task.show())})
+        known = await reading.show(self._node, self._caller, order.task)
+        following.check_cursor(known, order.after or 0)
+        target = self._node, self._caller, (task := known["id"])
+        await self._send({"type": "snapshot", "task": known})
         after = max(known["seq"] - WINDOW, 0) if order.after is None else order.after
-        async with aclosing(pages(task._store, task.id, after, seen=(order.stream, order.offset))) as items:
+        async with aclosing(following.pages(*target, after, seen=(order.stream, order.offset))) as items:
             async for item in items:
                 if isinstance(item, Chunk):
-                    await self._send({"type": "chunk", "task": task.id, **item._asdict()})
+                    await self._send({"type": "chunk", "task": task, **item._asdict()})
                     continue
                 events = list(map(displayed, item))
                 # The task comes before its events, since a page leaves the room when it has the last of them.
-                if any(it["seq"] > known["seq"] and it["type"].startswith(_NEED_A_FOLD) for it in events):
-                    await self._send({"type": "snapshot", "task": (known := await task.show())})
+                if any(it["seq"] > known["seq"] and it["type"].startswith(_CHANGE_DETAILS) for it in events):
+                    await self._send({"type": "snapshot", "task": (known := await reading.show(*target))})
                 elif events[-1]["seq"] > known["seq"]:
-                    await self._send({"type": "status", "task": row_json(await task._row())})
-                await self._send({"type": "events", "task": task.id, "events": events})
+                    await self._send({"type": "status", "task": await reading.summary(*target)})
+                await self._send({"type": "events", "task": task, "events": events})
 
     async def _reporting(self, task: str, work: Coroutine[Any, Any, None]) -> None:
         try:

@@ -4,18 +4,16 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-import msgspec
-from fastapi import APIRouter, Depends, HTTPException, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 from starlette.requests import HTTPConnection
 
-from perdure.api.runtime import filter_of, requests_of
-from perdure.api.task import Task
-from perdure.core.errors import ConfigError, StopTimeout
-from perdure.core.views import Json, Row, row_json
+from perdure.core.errors import StopTimeout
+from perdure.core.shapes import Check, Page, Request, TaskDetails
 from perdure.server import shapes
-from perdure.server.access import Access, Caller
-from perdure.store import partial_replies
-from perdure.store.tasks import Filter
+from perdure.server.access import Access
+from perdure.service import archiving, controlling, fleet, reading, submitting
+from perdure.service.authority import Caller
+from perdure.service.node import Node
 
 router = APIRouter()
 
@@ -24,19 +22,17 @@ async def _access(connection: HTTPConnection) -> Access:
     return connection.app.state.access  # type: ignore[no-any-return]
 
 
+async def _node(connection: HTTPConnection) -> Node:
+    return connection.app.state.node  # type: ignore[no-any-return]
+
+
 async def _caller(connection: HTTPConnection) -> Caller:
     return connection.state.caller  # type: ignore[no-any-return]
 
 
 TheAccess = Annotated[Access, Depends(_access)]
+TheNode = Annotated[Node, Depends(_node)]
 TheCaller = Annotated[Caller, Depends(_caller)]
-
-
-async def _task(id: str, access: TheAccess, caller: TheCaller) -> Task:
-    return await access.task(caller, id)
-
-
-TheTask = Annotated[Task, Depends(_task)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
 _NOT_YET: dict[int | str, dict[str, Any]] = {202: {"model": shapes.Task, "description": "Recorded, not yet in effect"}}
@@ -47,17 +43,15 @@ def reply(value: object, status: int = 200) -> Response:
 
 
 @router.post("/tasks", status_code=201, response_model=shapes.Task)
-async def submit(body: shapes.Submission, access: TheAccess, caller: TheCaller) -> Response:
+async def submit(body: shapes.Submission, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
     """The same `key` gives the same task. Only an admin may name another `user`."""
     access.count_submission(caller)
-    user = owner_for(caller, body.user)
-    task = await access.runtime.submit(body.agent, body.prompt, key=body.key, user=user, mode=body.mode, at=body.at)
-    return reply(await task.show(), 201)
+    return reply(await reading.show(node, caller, await submitting.submit(node, caller, **dict(body))), 201)
 
 
-@router.get("/tasks", response_model=shapes.Page[shapes.Task])
+@router.get("/tasks", response_model=Page[shapes.Task])
 async def tasks(
-    access: TheAccess,
+    node: TheNode,
     caller: TheCaller,
     status: Annotated[list[str], Query(default_factory=list)],
     agent: str | None = None,
@@ -68,122 +62,92 @@ async def tasks(
     cursor: Cursor = None,
 ) -> Response:
     """The newest first."""
-    rows, following = await _page(
-        access, filter_of(status, agent, owner_for(caller, user), parent, search), limit, cursor
+    found = await reading.find(
+        node, caller, status=status, agent=agent, user=user, parent=parent, search=search, limit=limit, cursor=cursor
     )
-    return reply({"items": list(map(row_json, rows)), "next": following})
+    return reply(found)
 
 
-@router.get("/inbox", response_model=shapes.Page[shapes.Request])
-async def inbox(access: TheAccess, caller: TheCaller, limit: Limit = 50, cursor: Cursor = None) -> Response:
+@router.get("/inbox", response_model=Page[Request])
+async def inbox(node: TheNode, caller: TheCaller, limit: Limit = 50, cursor: Cursor = None) -> Response:
     """The open requests of `limit` tasks."""
-    rows, following = await _page(access, Filter(user=caller.owner, asking=True), limit, cursor)
-    return reply({"items": requests_of(rows), "next": following})
+    return reply(await reading.inbox(node, caller, limit=limit, cursor=cursor))
 
 
-@router.get("/agents", response_model=shapes.Page[dict[str, Any]])
-async def agents(access: TheAccess) -> Response:
-    items = [
-        {
-            "name": agent.name,
-            "engine": agent.settings.engine,
-            "model": agent.model and agent.model.name,
-            "mode": agent.settings.mode,
-            "tools": [*agent.tools, *agent.toolsets],
-        }
-        for agent in access.runtime._agents.values()
-    ]
-    return reply({"items": items, "next": None})
+@router.get("/agents", response_model=Page[dict[str, Any]])
+async def agents(node: TheNode) -> Response:
+    return reply({"items": fleet.list_agents(node), "next": None})
 
 
-@router.get("/workers", response_model=shapes.Page[dict[str, Any]])
-async def workers(access: TheAccess, caller: TheCaller) -> Response:
-    hidden = {} if caller.owner is None else {"attached_to": None}
-    return reply({"items": [worker | hidden for worker in await access.runtime.workers()], "next": None})
+@router.get("/workers", response_model=Page[dict[str, Any]])
+async def workers(node: TheNode, caller: TheCaller) -> Response:
+    return reply({"items": await fleet.list_workers(node, caller), "next": None})
 
 
 @router.get("/tasks/{id}", response_model=shapes.Task)
-async def show(task: TheTask) -> Response:
-    return reply(await task.show())
+async def show(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await reading.show(node, caller, id))
 
 
 @router.delete("/tasks/{id}", status_code=204)
-async def delete(task: TheTask) -> None:
+async def delete(id: str, node: TheNode, caller: TheCaller) -> None:
     """Only a task that has ended."""
-    await task.delete()
+    await archiving.delete(node, caller, id)
 
 
-@router.get("/tasks/{id}/runtime", response_model=shapes.Check)
-async def check(task: TheTask) -> Response:
+@router.get("/tasks/{id}/runtime", response_model=Check)
+async def check(id: str, node: TheNode, caller: TheCaller) -> Response:
     """Status and cursors, with no text."""
-    row, store = await task._row(), task._store
-    text = store.replies.get(row.id) or partial_replies.extended(
-        None, (await store.read(partial_replies.read, {row.id: (0, 0)})).get(row.id, ())
-    )
-    stream = {"id": text.stream, "cursor": text.length} if text and row.worker else None
-    return reply({"status": row.status, "seq": row.seq, "asking": bool(row_json(row)["requests"]), "stream": stream})
+    return reply(await reading.check(node, caller, id))
 
 
 @router.post("/tasks/{id}/pause", response_model=shapes.Task, responses=_NOT_YET)
-async def pause(task: TheTask) -> Response:
-    return await _stopped(task, Task.pause)
+async def pause(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return await _stopped(controlling.pause, node, caller, id)
 
 
 @router.post("/tasks/{id}/cancel", response_model=shapes.Task, responses=_NOT_YET)
-async def cancel(task: TheTask) -> Response:
-    return await _stopped(task, Task.cancel)
+async def cancel(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return await _stopped(controlling.cancel, node, caller, id)
 
 
 @router.post("/tasks/{id}/resume", response_model=shapes.Task)
-async def resume(task: TheTask) -> Response:
-    return reply(await task.resume())
+async def resume(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await controlling.resume(node, caller, id))
 
 
 @router.post("/tasks/{id}/retry", response_model=shapes.Task)
-async def retry(task: TheTask) -> Response:
-    return reply(await task.retry())
+async def retry(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await controlling.retry(node, caller, id))
 
 
 @router.post("/tasks/{id}/messages", response_model=shapes.Task)
-async def send(task: TheTask, body: shapes.Message, access: TheAccess, caller: TheCaller) -> Response:
+async def send(id: str, body: shapes.Message, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
     """Gives the task that will read it: this one, or a follow-up if this one has completed or was cancelled."""
     access.count_submission(caller)
-    return reply(await (await task.send(body.text, steer=body.steer)).show())
+    return reply(await reading.show(node, caller, await submitting.send(node, caller, id, **dict(body))))
 
 
 @router.post("/tasks/{id}/fork", response_model=shapes.Task)
-async def fork(task: TheTask, access: TheAccess, caller: TheCaller, body: shapes.Fork | None = None) -> Response:
+async def fork(
+    id: str, node: TheNode, caller: TheCaller, access: TheAccess, body: shapes.Fork | None = None
+) -> Response:
     """Gives the new task. Only an admin may choose another `model`."""
     access.count_submission(caller)
-    if body and body.model and caller.owner is not None:
-        raise HTTPException(403, "Only an admin may choose a model, since the workers' keys pay for it.")
-    return reply(await (await task.fork(**dict(body or {}))).show())
+    return reply(
+        await reading.show(node, caller, await submitting.fork(node, caller, id, **dict(body or shapes.Fork())))
+    )
 
 
 @router.post("/tasks/{id}/requests/{request}", response_model=shapes.Task)
-async def decide(task: TheTask, request: str, body: shapes.Verdict) -> Response:
-    return reply(await task._settle(request, body.decision, body.text))
+async def decide(id: str, request: str, body: shapes.Verdict, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await controlling.decide(node, caller, id, request, body.decision, body.text))
 
 
-def owner_for(caller: Caller, named: str | None) -> str | None:
-    if caller.owner is not None and (named or "").strip() not in ("", caller.owner):
-        raise HTTPException(403, "Only an admin may name another user.")
-    return caller.owner or named
-
-
-async def _stopped(task: Task, control: Callable[[Task], Awaitable[Json]]) -> Response:
+async def _stopped(
+    control: Callable[[Node, Caller, str], Awaitable[TaskDetails]], node: Node, caller: Caller, id: str
+) -> Response:
     try:
-        return reply(await control(task))
+        return reply(await control(node, caller, id))
     except StopTimeout as timeout:
-        return reply(await task.show() | {"code": timeout.code}, 202)
-
-
-async def _page(access: Access, only: Filter, limit: int, cursor: str | None) -> tuple[list[Row], str | None]:
-    try:
-        before = msgspec.json.decode(bytes.fromhex(cursor), type=tuple[float, shapes.Id]) if cursor else None
-    except (ValueError, msgspec.DecodeError):
-        raise ConfigError("The cursor is not one that this server gave. Pass the `next` of a page as it is.") from None
-    rows = await access.runtime._rows(msgspec.structs.replace(only, before=before), limit + 1)
-    if len(rows) <= limit:
-        return rows, None
-    return rows[:limit], msgspec.json.encode((rows[-2].created_at, rows[-2].id)).hex()
+        return reply({**await reading.show(node, caller, id), "code": timeout.code}, 202)

@@ -2,21 +2,25 @@
 
 import asyncio
 import json
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
+from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 
-from perdure.api.task import Task
-from perdure.core.errors import ConfigError, PerdureError
+from perdure.core.errors import PerdureError
+from perdure.core.events import Chunk, Record
 from perdure.core.status import ENDED
-from perdure.core.views import Row, event_json
+from perdure.core.views import event_json
 from perdure.process.waiting import first
-from perdure.runtime.log.following import Chunk, feed
 from perdure.server import problems
-from perdure.server.access import Access, Caller
-from perdure.server.routes import TheAccess, TheCaller, TheTask
+from perdure.server.access import Access
+from perdure.server.gate import secret_of
+from perdure.server.routes import TheAccess, TheCaller, TheNode
+from perdure.service import following, reading
+from perdure.service.authority import Caller
 
 IDLE_S = 120
 KEEP_ALIVE_S = 15
@@ -32,7 +36,8 @@ Position = Annotated[int, Query(ge=0)]
     responses={200: {"content": {"text/event-stream": {}}}, 204: {"description": "It has ended, and nothing is left"}},
 )
 async def events(
-    task: TheTask,
+    id: str,
+    node: TheNode,
     access: TheAccess,
     caller: TheCaller,
     after: Position = 0,
@@ -41,24 +46,19 @@ async def events(
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
     """Log events have an id. Live text is `event: chunk`, from its start or from `stream` and `offset`."""
-    row, after = await task._row(), after if last_event_id is None else last_event_id
-    check_cursor(row, after)
-    if row.status in ENDED and after == row.seq:
+    task, after = await reading.summary(node, caller, id), after if last_event_id is None else last_event_id
+    following.check_cursor(task, after)
+    if task["status"] in ENDED and after == task["seq"]:
         return Response(status_code=204)  # which stops an EventSource from coming back
-    return _Events(access, caller, task, after, (stream, offset))
-
-
-def check_cursor(row: Row, after: int) -> None:
-    if after > row.seq:
-        raise ConfigError(f"The cursor is {after}, but task {row.id} has {row.seq} events. Begin again from 0.")
+    return _Events(access, caller, following.feed(node, caller, task["id"], after, seen=(stream, offset)))
 
 
 class _Events(Response):
-    def __init__(self, access: Access, caller: Caller, task: Task, after: int, seen: tuple[int, int]) -> None:
+    def __init__(self, access: Access, caller: Caller, items: AsyncGenerator[Record | Chunk, None]) -> None:
         super().__init__()
         self._access = access
         self._caller = caller
-        self._items = feed(task._store, task.id, after, seen=seen)
+        self._items = items
         self._quiet_s = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,7 +88,7 @@ class _Events(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        with self._access.streaming(self._caller) as must_end, suppress(TimeoutError):
+        with self._access.streaming(self._caller, secret_of(HTTPConnection(scope))) as must_end, suppress(TimeoutError):
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             async with aclosing(self._items):

@@ -15,8 +15,8 @@ from perdure.core import events as e
 from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.messages import Usage
 from perdure.core.operations import OPEN
+from perdure.core.shapes import Json
 from perdure.core.text import one_line
-from perdure.core.views import Json
 from perdure.engines.replay import Replay
 from perdure.runtime.calls.failures import PassingFailure
 from perdure.runtime.calls.replies import check_budget

@@ -5,7 +5,7 @@ import logging
 import os
 from functools import cache
 
-from perdure.core.views import Json
+from perdure.core.shapes import Json
 from perdure.engines.programs.talk import failure
 from perdure.process.supervisor import MAX_LINE_BYTES
 

@@ -8,7 +8,7 @@ from perdure.core import events as e
 from perdure.core.durations import Duration
 from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
-from perdure.core.views import Json
+from perdure.core.shapes import Json
 from perdure.engines.programs.engine import Command, Program, strings
 from perdure.engines.programs.talk import Talk, failure
 from perdure.models.prices import Tokens

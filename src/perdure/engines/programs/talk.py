@@ -14,10 +14,10 @@ from typing import Any, ClassVar
 from perdure.core import events as e
 from perdure.core.errors import TaskFailed
 from perdure.core.secrets import mask
+from perdure.core.shapes import Json
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.transitions import delivering
-from perdure.core.views import Json
 from perdure.engines.programs.journal import Journal, cut_off
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised

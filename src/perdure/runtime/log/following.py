@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import NamedTuple
 
 from perdure.core.errors import NotFound
-from perdure.core.events import Record
+from perdure.core.events import Chunk, Record
 from perdure.core.status import ENDED
 from perdure.runtime.log.history import records
 from perdure.store.partial_replies import PartialReply
@@ -15,21 +13,6 @@ from perdure.store.task_poller import GONE
 
 PAGE = 500
 CHUNK_S = 0.03  # a fast model's tokens go out together
-
-
-class Chunk(NamedTuple):
-    stream: int  # the task's `seq` when the reply began
-    offset: int  # in code points
-    text: str
-
-
-async def feed(
-    store: Store, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
-) -> AsyncGenerator[Record | Chunk, None]:
-    async with aclosing(pages(store, task, after, live=live, seen=seen)) as items:
-        async for item in items:
-            for each in [item] if isinstance(item, Chunk) else item:
-                yield each
 
 
 async def pages(

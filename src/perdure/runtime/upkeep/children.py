@@ -27,7 +27,6 @@ from perdure.runtime.run import Run
 from perdure.store import kin, tasks
 from perdure.store.store import Store
 
-MAX_DEPTH = 5
 MAX_AT_ONCE = 100
 MAX_CHILDREN = 1000
 

@@ -17,6 +17,8 @@ from perdure.runtime.agent import Engine
 from perdure.tools.tool import Tool
 from perdure.tools.toolset import Toolset
 
+MAX_DEPTH = 5  # of delegates
+
 
 @dataclass(eq=False)
 class Definition:

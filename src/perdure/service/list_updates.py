@@ -1,13 +1,15 @@
-"""Changes of status in the whole store, found by one poll and shared among the sockets that show a list."""
+"""Changes of status in the whole store, found by one poll and shared among all who show a list of tasks."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from perdure.core.errors import StoreError
-from perdure.core.views import Json, row_json
+from perdure.core.shapes import Json
+from perdure.core.views import row_json
+from perdure.service.authority import Caller
+from perdure.service.node import Node
 from perdure.store import tasks
-from perdure.store.store import Store
 
 POLL_S = 0.2
 OVERLAP_S = 5  # a change carries the time at which it was decided, a little before its commit
@@ -23,13 +25,13 @@ class _Backlog:
 
 
 class ListUpdates:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, node: Node) -> None:
+        self._store = node.store
         self._backlogs: set[_Backlog] = set()
 
-    async def of(self, owner: str | None) -> AsyncGenerator[Json, None]:
+    async def of(self, caller: Caller) -> AsyncGenerator[Json, None]:
         """Begins with a `refresh`, so that nothing falls between a list that was fetched and its changes."""
-        self._backlogs.add(backlog := _Backlog(owner))
+        self._backlogs.add(backlog := _Backlog(caller.owner))
         try:
             yield {"type": "refresh"}
             while await backlog.has_news.wait():

@@ -1,0 +1,168 @@
+"""The JSON that users get, from Python, the command line and HTTP alike. Times are ISO 8601 text, in UTC."""
+
+from typing import Any, Generic, Literal, NotRequired, TypeVar
+
+from typing_extensions import TypedDict  # Pydantic, which makes the OpenAPI schema, needs this one before Python 3.12
+
+from perdure.core.events import RequestKind, StepStatus
+
+T = TypeVar("T")
+
+Json = dict[str, Any]
+Event = dict[str, Any]  # `seq`, `at`, `type` and `status`, and then the fields that its type has
+TaskStatus = Literal[
+    "PENDING",
+    "PLANNING",
+    "RUNNING",
+    "WAITING_USER",
+    "PAUSED",
+    "CANCELLING",
+    "RECOVERING",
+    "RETRYING",
+    "FAILED",
+    "COMPLETED",
+    "CANCELLED",
+]
+
+
+class Usage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None
+
+
+class Step(TypedDict):
+    title: str
+    status: StepStatus
+
+
+class Operation(TypedDict):
+    id: str
+    tool: str
+    call_id: str
+    effect: str | None
+    status: Literal["NOT_STARTED", "RUNNING", "SUCCEEDED", "FAILED", "UNKNOWN"]
+    attempts: int
+    arguments: str
+    output: str | None
+    turn: int
+    started_at: str | None
+    finished_at: str | None
+
+
+class Request(TypedDict):
+    id: str
+    task: str
+    kind: RequestKind
+    text: str
+    options: list[str]
+    operation: str | None
+    arguments: Any
+    created_at: str
+    expires_at: str | None
+    agent: NotRequired[str]  # this and the title are given in the inbox
+    title: NotRequired[str]
+
+
+class QueuedMessage(TypedDict):
+    text: str
+    steer: bool
+
+
+class TaskSummary(TypedDict):
+    """A task as a list gives it."""
+
+    id: str
+    agent: str
+    user: str | None
+    title: str
+    status: TaskStatus
+    phase: str
+    reason: str | None
+    error: str | None
+    result: Any
+    seq: int
+    retries: int
+    recoveries: int
+    unknowns: int
+    created_at: str
+    updated_at: str
+    finished_at: str | None
+    wake_at: str | None
+    worker: str | None
+    parent: str | None
+    relation: str | None
+    quarantined: bool
+    usage: Usage
+    requests: list[Request]
+
+
+class TaskDetails(TaskSummary):
+    """A task as `show` gives it."""
+
+    config: Json | None  # None where its log cannot be read
+    steps: list[Step]
+    operations: list[Operation]
+    queued: list[QueuedMessage]
+    warnings: list[str]
+
+
+class Worker(TypedDict):
+    id: str
+    host: str
+    pid: int
+    agents: list[str]
+    attached_to: str | None
+    concurrency: int
+    tasks: int
+    started_at: str
+    beat_at: str
+    alive: bool
+
+
+class Schedule(TypedDict):
+    id: str
+    name: str | None
+    agent: str
+    user: str | None
+    cron: str
+    zone: str
+    next_at: str | None
+    last_task: str | None
+    skipped: int
+    prompt: str
+    paused: bool
+
+
+class AgentSummary(TypedDict):
+    name: str
+    engine: str
+    model: str | None
+    mode: str
+    tools: list[str]
+
+
+class Token(TypedDict):
+    id: str
+    user: str
+    admin: bool
+    created_at: str
+
+
+class Stream(TypedDict):
+    id: int
+    cursor: int
+
+
+class Check(TypedDict):
+    """How far a task has come, with none of its text."""
+
+    status: TaskStatus
+    seq: int
+    asking: bool
+    stream: Stream | None
+
+
+class Page(TypedDict, Generic[T]):
+    items: list[T]
+    next: str | None

@@ -1,0 +1,118 @@
+"""Following a task as it happens, and waiting for it. Nothing here writes to the store."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, nullcontext
+from typing import Any
+
+from perdure.core import checks
+from perdure.core.durations import Duration, seconds
+from perdure.core.errors import ConfigError, Quarantined, TaskCancelled, TaskFailed
+from perdure.core.events import Chunk, Record
+from perdure.core.shapes import Event, TaskDetails, TaskSummary
+from perdure.core.status import ENDED, Status
+from perdure.core.views import event_json, row_json
+from perdure.runtime.log import following, history
+from perdure.service import reading
+from perdure.service.authority import Caller, visible_task
+from perdure.service.node import Node
+
+_AT_REST = ENDED | {Status.WAITING_USER}  # even where a worker holds the task, for a program or a late result
+
+
+def is_at_rest(task: TaskSummary) -> bool:
+    """Whether the task has ended, is paused, or needs a person."""
+    needs_a_person = task["status"] == Status.PAUSED or bool(task["requests"])
+    return task["status"] in _AT_REST or (needs_a_person and task["worker"] is None)
+
+
+def check_cursor(task: TaskSummary, after: int) -> None:
+    if after > task["seq"]:
+        raise ConfigError(f"The cursor is {after}, but task {task['id']} has {task['seq']} events. Begin again from 0.")
+
+
+async def pages(
+    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+) -> AsyncGenerator[list[Record] | Chunk, None]:
+    """Runs of events until the task ends, with the text of a reply in between if `live`."""
+    task = await visible_task(node, caller, task)
+    async with aclosing(following.pages(node.store, task, after, live=live, seen=seen)) as items:
+        async for item in items:
+            yield item
+
+
+async def feed(
+    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+) -> AsyncGenerator[Record | Chunk, None]:
+    """As `pages`, one event at a time."""
+    async with aclosing(pages(node, caller, task, after, live=live, seen=seen)) as items:
+        async for item in items:
+            for each in [item] if isinstance(item, Chunk) else item:
+                yield each
+
+
+async def records(node: Node, caller: Caller, task: str, after: int, last: int) -> list[Record]:
+    return await history.records(node.store, await visible_task(node, caller, task), after, last)
+
+
+async def events(node: Node, caller: Caller, task: str, after: int, *, follow: bool) -> AsyncGenerator[Event, None]:
+    after, row = checks.whole(after, "after", 0), await reading.row_of(node, caller, task)
+    if follow:
+        async with aclosing(feed(node, caller, row.id, after, live=False)) as items:
+            async for item in items:
+                assert isinstance(item, Record)
+                yield event_json(item)
+        return
+    while page := await history.records(node.store, row.id, after, min(row.seq, after + following.PAGE)):
+        for record in page:
+            yield event_json(record)
+        after = page[-1].seq
+
+
+async def until(node: Node, caller: Caller, task: str, condition: Callable[[TaskSummary], bool]) -> TaskSummary:
+    """Wait for a condition that cannot come true while a worker is working on the task."""
+    with node.store.poller.of(task := await visible_task(node, caller, task)) as watched:
+        while not condition(listed := row_json(row := await reading.row_of(node, caller, task))):
+            if row.quarantine:
+                raise Quarantined(f"Task {task}: {row.quarantine}")
+            await watched.until(
+                lambda: (
+                    watched.mark[:2] > (row.seq, row.epoch)
+                    and (watched.mark.worker is None or watched.mark.status in _AT_REST)
+                )
+            )
+    return listed
+
+
+async def after_next_event(node: Node, caller: Caller, task: TaskSummary) -> TaskSummary:
+    """Wait until the log has moved on from this view of the task."""
+    with node.store.poller.of(await visible_task(node, caller, task["id"])) as watched:
+        await watched.until(lambda: watched.mark.seq > task["seq"])
+    return await reading.summary(node, caller, task["id"])
+
+
+async def result(node: Node, caller: Caller, task: str, timeout: Duration | None) -> Any:
+    async with _within(timeout):
+        ended = await until(node, caller, task, lambda listed: listed["status"] in ENDED)
+    if ended["status"] == Status.FAILED:
+        raise TaskFailed(ended["reason"] or "", ended["error"] or "")
+    if ended["status"] == Status.CANCELLED:
+        raise TaskCancelled(f"Task {ended['id']} was cancelled.")
+    return ended["result"]
+
+
+async def wait(node: Node, caller: Caller, task: str, timeout: Duration | None = None) -> TaskDetails:
+    async with _within(timeout):
+        await until(node, caller, task, is_at_rest)
+    return await reading.show(node, caller, task)
+
+
+async def attach(node: Node, caller: Caller, task: str) -> TaskDetails:
+    """As `wait`, but run the task on this node if no worker does."""
+    task = await visible_task(node, caller, task)
+    async with nullcontext() if node.has_worker else node.working(only=task):
+        return await wait(node, caller, task)
+
+
+def _within(timeout: Duration | None) -> asyncio.Timeout:
+    return asyncio.timeout(None if timeout is None else seconds(timeout, "timeout"))

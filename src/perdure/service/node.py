@@ -1,0 +1,122 @@
+"""A node: one process's store, the agents that it knows, and its workers. Every use case acts on one."""
+
+import asyncio
+import os
+import random
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from perdure.core import checks, secrets
+from perdure.core.durations import Duration, seconds
+from perdure.core.errors import ConfigError, StoreError
+from perdure.runtime.upkeep import cleanup
+from perdure.runtime.worker.worker import Limits, Worker
+from perdure.service.definition import Definition
+from perdure.store.store import Store
+
+
+class Node:
+    def __init__(
+        self,
+        agents: Mapping[str, Definition],
+        *,
+        db: str | os.PathLike[str] | None,
+        worker: bool,
+        concurrency: int,
+        user_concurrency: int | None,
+        heartbeat: Duration,
+        lease: Duration,
+        retention: Duration | None,
+        archive: str | os.PathLike[str] | None,
+        metrics: int | str | None,
+    ) -> None:
+        self.agents = agents
+        self.has_worker = worker
+        self.retention_s = None if retention is None else _retention_s(retention)
+        self.archive = None if archive is None else Path(archive).expanduser().absolute()
+        self.chance: random.Random = random.SystemRandom()
+        self.workers: list[Worker] = []
+        # Set for agents that are made from a command's flags: no worker has their settings, so a schedule keeps them.
+        self.pins_settings = False
+        self._limits = Limits(
+            checks.whole(concurrency, "concurrency", 1),
+            None if user_concurrency is None else checks.whole(user_concurrency, "user_concurrency", 1),
+            seconds(heartbeat, "heartbeat"),
+            seconds(lease, "lease"),
+        )
+        if self._limits.lease_s <= self._limits.heartbeat_s:
+            raise ConfigError(
+                f"The lease ({self._limits.lease_s:g} s) is no longer than the heartbeat "
+                f"({self._limits.heartbeat_s:g} s), so living workers would look dead. Make it three times as long."
+            )
+        self._db = db
+        self._metrics = metrics
+        self._store: Store | None = None
+        self._closing = AsyncExitStack()
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise StoreError("The runtime is not open. Use it and its tasks inside `async with Runtime(...)`.")
+        return self._store
+
+    async def open(self) -> None:
+        if self._store is not None:
+            raise ConfigError("This runtime is open already. Enter it once, and share it.")
+        secrets.remember_environment(os.environ)
+        for agent in self.agents.values() if self.has_worker else ():
+            agent.check_keys()
+        async with AsyncExitStack() as closing:
+            store = self._store = await Store.open(self._db)
+            closing.callback(setattr, self, "_store", None)
+            closing.push_async_callback(store.close)
+            for agent in self.agents.values():
+                closing.push_async_callback(agent.close)
+            if self._metrics is not None:
+                from perdure.runtime.metrics import Metrics
+
+                closing.enter_context(Metrics(store).served(self._metrics))
+            if self.has_worker:
+                await closing.enter_async_context(self.working())
+            if self.has_worker and self.retention_s is not None:
+                closing.callback(asyncio.create_task(cleanup.daily(store, self.retention_s, self.archive)).cancel)
+            self._closing = closing.pop_all()
+
+    async def close(self) -> None:
+        await self._closing.aclose()
+
+    @asynccontextmanager
+    async def working(self, only: str | None = None) -> AsyncIterator[None]:
+        """Run a worker during the block: for all tasks, or `only` for one and its descendants."""
+        worker = Worker(self.store, self.agents, self._limits, self.chance, only=only)
+        await worker.start()
+        self.workers.append(worker)
+        try:
+            yield
+        finally:
+            await worker.stop()
+            self.workers.remove(worker)
+
+    async def idle(self) -> None:
+        if not self.has_worker or self._store is None:
+            raise ConfigError("Only a runtime that is open and has a worker can wait for it to be idle.")
+        await self.workers[0].idle()
+
+    def interrupt_calls(self) -> None:
+        """Make this node's workers give up their tasks without waiting for running calls."""
+        for worker in self.workers:
+            worker.hurry(0)
+
+    def agent(self, name: str) -> Definition:
+        name = str(name).strip()
+        alike = [each for each in self.agents.values() if each.name.lower() == name.lower()]
+        if name not in self.agents and len(alike) != 1:
+            raise ConfigError(f"There is no agent {name!r:.100}. The agents are: {', '.join(self.agents) or 'none'}.")
+        return self.agents.get(name) or alike[0]
+
+
+def _retention_s(value: Duration) -> float:
+    if isinstance(value, str) and value.strip().replace(".", "").isdigit():  # 30 is more likely days than seconds
+        raise ConfigError(f"retention is {value!r}, with no unit. Say which, as in {value.strip()}d.")
+    return seconds(value, "retention")
