@@ -8,7 +8,7 @@ from statistics import mean, median
 from benchmarks.stores import by_store, size_of
 from benchmarks.workload import agent_of, calls
 from perdure import Runtime
-from perdure.store import tasks, workers
+from perdure.store import claims, tasks
 from perdure.testing import Call
 
 ASK = Call("ask_user", question="Go on?")
@@ -40,13 +40,14 @@ async def long_task(db):
 def copy_rows(connection, task, start, end):
     """Copies of a finished task, with its events."""
     copies = [(f"x{number:011}", task) for number in range(start, end)]
-    rest = tasks.COLUMNS.removeprefix("id, ") + ", lane, asking, changed_at"
+    rest = tasks.COLUMNS.removeprefix("id, ") + ", lane, asking, changed_at, format"
     with connection.transaction():
         connection.many(
             f"INSERT INTO perdure_tasks (id, {rest}) SELECT ?, {rest} FROM perdure_tasks WHERE id = ?", copies
         )
         connection.many(
-            "INSERT INTO perdure_events SELECT ?, seq, at, status, version, data FROM perdure_events WHERE task = ?",
+            "INSERT INTO perdure_events SELECT ?, seq, at, status, version, data, NULL "
+            "FROM perdure_events WHERE task = ?",
             copies,
         )
 
@@ -55,8 +56,9 @@ async def full_store(db):
     async def claim():
         task = await client.submit("bench", "go")
         started = time.perf_counter()
-        lanes = await store.read(workers.lanes, None)
-        [_] = await store.write(workers.claim, "w", store.now(), lambda busy: dict.fromkeys(lanes, 1), False, None)
+        agents, _ = await store.read(claims.outlook)
+        lanes = await store.read(claims.lanes, agents[0], None, 33)
+        [_] = await store.write(claims.claim, "w", lambda busy: dict.fromkeys(lanes, 1), False, None)
         took_s = time.perf_counter() - started
         await store.write(lambda connection: connection.run("DELETE FROM perdure_tasks WHERE id = ?", task.id))
         return took_s

@@ -10,6 +10,7 @@ import openai
 from benchmarks.stores import table
 from perdure.core.messages import ModelRequest, ToolCall, ToolResult, Turn, UserMessage
 from perdure.models import OpenAIChat
+from perdure.ports import Content
 
 from support.model_server import KEY, ModelServer
 
@@ -32,8 +33,11 @@ async def cpu_ms(request):
 
 
 async def measure(url, count):
-    turns = [Turn("", (ToolCall(f"c{n}", "act", "{}"),), (ToolResult("x" * 1000),)) for n in range(count // 2)]
-    request, plain = ModelRequest("t", None, 0, "", [UserMessage("go"), *turns]), [{"role": "user", "content": "go"}]
+    turns = [Turn("", (ToolCall(f"c{n}", "act", "{}"),), (ToolResult(Content("x" * 1000)),)) for n in range(count // 2)]
+    request, plain = (
+        ModelRequest("t", None, 0, "", [UserMessage(Content("go")), *turns]),
+        [{"role": "user", "content": "go"}],
+    )
     for number in range(count // 2):
         call = {"id": f"c{number}", "type": "function", "function": {"name": "act", "arguments": "{}"}}
         plain += [{"role": "assistant", "tool_calls": [call]}]

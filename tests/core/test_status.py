@@ -5,6 +5,7 @@ import pytest
 from perdure.core import events as e
 from perdure.core import fold
 from perdure.core.codec import BadLog
+from perdure.core.content import Content
 from perdure.core.settings import Settings
 from perdure.core.status import Status
 
@@ -31,8 +32,8 @@ def test_all_121_pairs_of_statuses():
     assert len(set(pairs)) == len(Status) ** 2 == 121
     for (source, target), mark in zip(pairs, ALLOWED.split(), strict=True):
         event = next((move for move in MOVES if move.to is target), None)
-        state = fold.begin("t", e.TaskCreated("agent", "go", Settings()), 0)
-        state.status = source
+        state = fold.begin("t", e.TaskCreated("agent", Content("go"), Settings()), 0)
+        state.lifecycle.status = source
         if event is None:
             assert (target, mark) == (Status.PENDING, ".")
         elif mark == "x":

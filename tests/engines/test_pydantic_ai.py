@@ -120,7 +120,7 @@ async def test_an_output_function_is_a_call_that_a_replay_does_not_repeat(sqlite
         task = await runtime.submit("a", "go")
         await eventually(lambda: ledger)
         pausing = asyncio.create_task(task.pause())
-        await eventually(lambda: runtime._node.workers[0]._runs[0].state.pause_requested)
+        await eventually(lambda: runtime._node.workers[0]._holds[0].state.lifecycle.pause_requested)
         go_on.set(), await pausing, await task.resume()
         assert (await task.result(), ledger) == ({"cents": 5}, [5])
 

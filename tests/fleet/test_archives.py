@@ -44,7 +44,7 @@ def test_a_folder_is_imported_and_its_damaged_files_are_set_aside(perdure):
     files = {task: perdure.folder / "old" / f"{task}.json" for task in ids}
     data = {task: json.loads(file.read_text()) for task, file in files.items()}
     del data[gap]["logs"][0]["events"][-1]
-    data[newer]["version"] = 2
+    data[newer]["version"] += 1
     for task, file in files.items():
         file.write_text(json.dumps(data[task], indent=1)[: -9 if task == cut else None], "utf-8-sig", newline="\r\n")
     for name in ("mine.json", ".x.perdure-tmp"):

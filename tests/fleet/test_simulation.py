@@ -11,7 +11,7 @@ import pytest
 
 from perdure import Agent, Refused, StopTimeout
 from perdure.runtime.calls import admission
-from perdure.store import sqlite, tasks, workers
+from perdure.store import claims, sqlite, tasks
 from perdure.testing import Call
 
 from support.promises import Obstinate, Office, check_log, check_requests
@@ -143,7 +143,7 @@ def test_a_seed_gives_the_same_run():
 
 
 def test_it_catches_a_runtime_without_epochs(monkeypatch):
-    monkeypatch.setattr(workers, "_CLAIM", workers._CLAIM.replace("epoch + 1", "epoch"))
+    monkeypatch.setattr(claims, "_CLAIM", claims._CLAIM.replace("epoch + 1", "epoch"))
     monkeypatch.setattr(sqlite, "_REINDEX", sqlite._REINDEX.replace("epoch + ?7", "epoch"))
     with pytest.raises(AssertionError, match="did not hold"):
         list(map(simulate, range(25)))

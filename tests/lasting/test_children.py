@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, ConfigError, Refused, Runtime
-from perdure.runtime.upkeep import children
+from perdure.runtime.calls import delegation
 from perdure.testing import Call
 
 from support.programs import eventually
@@ -117,7 +117,7 @@ async def test_children_share_what_is_left_of_the_budget_and_use_it_up(world):
 
 @simulated
 async def test_an_unknown_agent_and_too_many_children_are_told_to_the_model(world, monkeypatch):
-    monkeypatch.setattr(children, "MAX_CHILDREN", 1)
+    monkeypatch.setattr(delegation, "MAX_CHILDREN", 1)
     calls = [Call("delegate", agent=name, prompt="go") for name in ("boss", "agent", "agent")]
     boss = scripted(*calls, "done", name="boss", delegates=[scripted("ok")])
     assert outcomes(await at_rest(await start(world, boss))) == ["FAILED", "SUCCEEDED", "FAILED"]

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from perdure import ConfigError, Refused, Runtime
+from perdure import ConfigError, Quarantined, Refused, Runtime
 from perdure.testing import Call
 
 from support.programs import eventually
@@ -110,6 +110,8 @@ async def test_damage_in_a_parent_quarantines_what_builds_on_it_and_names_the_pa
         await (first := await runtime.submit("agent", "go")).attach()
         second = await first.send("more")
         await sql(sqlite, "DELETE FROM perdure_events WHERE task = ? AND seq = 2", first.id)
+        with pytest.raises(Quarantined, match=first.id):
+            await second.attach()
         assert first.id in (shown := await second.show())["error"] and shown["quarantined"]
 
 

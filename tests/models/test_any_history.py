@@ -9,8 +9,9 @@ import pytest
 
 from perdure import Agent, Refused, StopTimeout
 from perdure.core.messages import Reply, ToolCall, Usage
+from perdure.ports import Content, EngineState
 from perdure.runtime.calls.replies import request_for
-from perdure.runtime.log.task_log import TaskLog
+from perdure.runtime.log import history
 
 from support.model_server import FORMATS
 from support.promises import Office
@@ -61,8 +62,8 @@ def requests_of_a_troubled_task(seed):
                 await (task.send("more", steer=move == "steer") if move in ("send", "steer") else getattr(task, move)())
         with suppress(Refused):
             await task.cancel()
-        state = (await TaskLog.load(task._node.store, task.id)).state
-        state.conversation.say("user", "a follow-up")
+        state = (await history.load(task._node.store, task.id, history.Reading(lambda _: EngineState))).state
+        state.conversation.say("user", Content("a follow-up"))
         return request_for(state, "", state.conversation.messages, (), 0)
 
     last = world.run(main())

@@ -9,6 +9,7 @@ import pytest
 from perdure import Agent, Runtime
 from perdure.core.messages import ModelRequest, UserMessage
 from perdure.models.protocol import ModelError
+from perdure.ports import Content
 
 from support.model_server import FORMATS, Events, Refuses, Says, delta, events_of
 from support.programs import eventually, free_port
@@ -19,7 +20,7 @@ each_wire = pytest.mark.parametrize("wire", FORMATS)
 
 async def failure_of(chosen):
     with pytest.raises(ModelError) as raised:
-        await chosen.reply(ModelRequest("t", None, 0, "", [UserMessage("go")]), lambda text: None)
+        await chosen.reply(ModelRequest("t", None, 0, "", [UserMessage(Content("go"))]), lambda text: None)
     await chosen.aclose()
     return raised.value
 

@@ -14,16 +14,37 @@ from perdure import PerdureError, Runtime, Task, TaskContext, tool
 from perdure.cli.program import program
 from perdure.core.events import Event
 from perdure.core.status import Status
+from perdure.ports import Run, Tool
 from perdure.server import rooms
 from perdure.tools.commands import CommandResult
 from perdure.tools.tool import Options
 from perdure.types import BlockingSchedules, BlockingTask
 
 LISTS = sorted(Path(__file__).parent.glob("surface*.txt"))  # one for each release, with what it added
-MODULES = ("perdure", "perdure.engines", "perdure.mcp", "perdure.models", "perdure.testing", "perdure.types")
-MADE_BY_US = (BlockingSchedules, BlockingTask, Task, TaskContext, PerdureError)
+MODULES = (
+    "perdure",
+    "perdure.engines",
+    "perdure.mcp",
+    "perdure.models",
+    "perdure.ports",
+    "perdure.testing",
+    "perdure.types",
+)
+MADE_BY_US = (Run, Tool, BlockingSchedules, BlockingTask, Task, TaskContext, PerdureError)
 # What the runtime uses of a model, an engine or an MCP server.
-DRIVEN = {"options", "check", "reply", "aclose", "has_price", "run", "tools", "provider", "model", "max_output_tokens"}
+DRIVEN = {
+    "options",
+    "check",
+    "reply",
+    "aclose",
+    "has_price",
+    "run",
+    "tools",
+    "provider",
+    "model",
+    "max_output_tokens",
+    "state",
+}
 
 
 def test_the_public_surface_is_the_one_that_is_listed(perdure):
@@ -68,7 +89,7 @@ def described(name, value):
 def members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("perdure")]
     attributes = re.findall(r"self\.(\w+)(?:: \w+)? = ", "".join(map(inspect.getsource, ours)))
-    hidden = () if name.split(".")[1][0].isupper() else DRIVEN
+    hidden = () if name.split(".")[1][0].isupper() or ".ports." in name else DRIVEN
     for member in {*attributes, *(member for base in ours for member in vars(base))}:
         if not member.startswith("_") and member not in hidden:
             yield from described(f"{name}.{member}", getattr(kind, member, None))

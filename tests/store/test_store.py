@@ -34,7 +34,7 @@ async def test_odd_text_is_stored_and_sent(db):
     "damage",
     [
         ("UPDATE perdure_events SET data = ? WHERE task = ?", b"\xff{"),
-        ("UPDATE perdure_events SET version = ? WHERE task = ?", 99),
+        ("UPDATE perdure_events SET data = ? WHERE task = ?", b'{"type":"task_created"}'),
         ("UPDATE perdure_events SET seq = ? WHERE task = ?", 7),
     ],
 )
@@ -61,6 +61,8 @@ async def test_a_mended_log_is_resumed_and_unknown_fields_are_ignored(db):
         [(data,)] = await sql(db, "SELECT data FROM perdure_events")
         await sql(db, "UPDATE perdure_events SET data = ?", b"{")
         assert (await task.show())["quarantined"]
+        with pytest.raises(Quarantined):
+            await task.attach()
         await sql(db, "UPDATE perdure_events SET data = ?", data[:-1] + b',"from_the_future":[1]}')
         await task.resume()
         assert (await task.attach())["result"] == "done"
@@ -79,8 +81,8 @@ async def test_a_store_is_migrated_once_and_a_newer_one_is_refused(db, monkeypat
 
 
 def test_an_old_event_is_upgraded_as_it_is_read(monkeypatch):
-    monkeypatch.setattr(codec, "EVENT_VERSION", 2)
-    monkeypatch.setitem(codec.UPGRADES, 1, lambda fields: {"type": fields["type"], "result": fields["answer"]})
+    monkeypatch.setattr(codec, "EVENT_VERSION", 3)
+    monkeypatch.setitem(codec.UPGRADES, 2, lambda fields: {"type": fields["type"], "result": fields["answer"]})
     assert codec.decode(1, b'{"type":"completed","answer":7}').result == 7
 
 

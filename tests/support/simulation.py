@@ -11,14 +11,13 @@ import gc
 import inspect
 import random
 from datetime import datetime
-from pathlib import Path
 
 import apsw
 
 from perdure import Runtime, StoreError
 from perdure.store import schema, tasks, workers
 from perdure.store.dialect import Unavailable
-from perdure.store.sqlite import SQLite, SQLiteConnection
+from perdure.store.sqlite import SQLiteConnection
 
 START = 1_800_000_000.0  # a Friday, 08:00 UTC
 PROCESS = contextvars.ContextVar("process", default=None)
@@ -157,9 +156,7 @@ class World:
         self.chance, self.loop, self.processes = random.Random(seed), Loop(), []
         self.outside = contextvars.copy_context()
         self.connection = SQLiteConnection(apsw.Connection(":memory:"))
-        dialect = SQLite(Path("simulated"))
-        dialect.prepare = lambda connection: None
-        schema.migrate(self.connection, dialect)
+        schema.migrate(self.connection, "simulated")
         self.away_until, self.lost_answers, self.errors = 0.0, 0.0, []
         self.on_boundary = lambda process, append, is_stored: None
         self.loop.set_exception_handler(lambda loop, context: self.errors.append(context))

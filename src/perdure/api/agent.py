@@ -9,7 +9,7 @@ from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.messages import Thinking
-from perdure.core.settings import Mode, RecoveryPolicy, Settings
+from perdure.core.settings import MAX_BATCH_S, Mode, RecoveryPolicy, Settings
 from perdure.engines import PydanticAI
 from perdure.engines.function import Function, TaskContext
 from perdure.engines.orchestrator import Orchestrator
@@ -21,8 +21,6 @@ from perdure.ports import Engine
 from perdure.service.definition import MAX_DEPTH, Definition
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
-
-MAX_BATCH_S = 600
 
 
 class Agent:

@@ -9,7 +9,7 @@ from perdure.api.runtime import Runtime
 from perdure.cli.apps import BUILT_IN
 from perdure.cli.output import Span, as_text, between, local, say, status, table
 from perdure.cli.program import Options
-from perdure.core.operations import parse_arguments
+from perdure.core.journal import parse_arguments
 from perdure.core.secrets import mask
 from perdure.core.shapes import Operation, Request, TaskDetails, TaskSummary
 from perdure.core.status import ENDED

@@ -105,7 +105,7 @@ class Progress:
         mark, style = _MARKS[event.outcome]
         took = "" if started is None else f"  {duration(at - started)}"
         took = "  (not run again: its hook found it done)" if event.reconciled else took
-        output = one_line(mask(event.output[:800]), 70 if event.outcome is e.Outcome.SUCCEEDED else 200)
+        output = one_line(mask(event.output.text[:800]), 70 if event.outcome is e.Outcome.SUCCEEDED else 200)
         return [(f"{mark} ", style), call, (f"{took}  {output}", "dim")]
 
 
@@ -126,7 +126,7 @@ def _remark(event: e.Event) -> str | None:
         case e.NoteAdded(kind="loop"):
             return "The model goes in circles, and was told to change course."
         case e.MessageQueued():
-            return f"Message queued: {one_line(event.text, 100)}"
+            return f"Message queued: {one_line(event.text.text, 100)}"
         case e.RequestSettled():
             how = {"approve": "approved", "reject": "rejected", "answer": "answered"}.get(
                 event.decision, event.decision

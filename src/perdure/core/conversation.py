@@ -1,99 +1,129 @@
-"""What the model sees: a view of the log that the fold keeps up to date, one message at a time.
+"""The part of a task's state that the model sees. The fold keeps it up to date, one message at a time.
 
-A turn has a result for each of its calls from the moment it is added, so the view is valid at every point.
+A turn has a result for each of its calls from the moment it is added, so it can be sent at every point.
 """
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from perdure.core.events import ContextCompressed, ModelReplied, Outcome
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.events import Outcome
+from perdure.core.journal import Operation, parse_arguments
 from perdure.core.messages import Message, ToolCall, ToolResult, Turn, UserMessage
-from perdure.core.operations import Operation, parse_arguments
 from perdure.core.text import head_and_tail, one_line, tokens_in
 
 TRIMMED_TOKENS = 60
+DIGEST_HEADING = "[EARLIER WORK] These turns are over. Do not repeat their actions."
 _FRAME_TOKENS = 12  # roles, ids and separators around a message or a call
-_NO_RESULT = ToolResult("Not executed: the task stopped before this call ran.", is_error=True)
+_NO_RESULT = ToolResult(Content("Not executed: the task stopped before this call ran."), is_error=True)
 
 Kind = Literal["user", "note", "turn", "digest", "state"]
 
 
-class Entry(Struct, gc=False):
+class Source(Struct, gc=False, array_like=True):
+    """Where a result in a turn came from, which is all that cutting it further or digesting it needs."""
+
+    operation: str
+    status: Outcome = Outcome.NOT_STARTED
+    length: int = 0  # of the whole result, in characters
+    limit: int = 0  # the most tokens of it that are shown
+
+
+class Entry(Struct, gc=False, array_like=True):
     kind: Kind
     turn: int  # its own number, or that of the turn that follows it
     message: Message
     tokens: int
-    operations: Sequence[Operation] = ()
-    trimmed: bool = False
+    sources: tuple[Source, ...] = ()
+    is_trimmed: bool = False
 
 
-class Conversation:
-    def __init__(self, window: int, entries: Iterable[Entry] = (), turns: int = 0) -> None:
-        self.window = window
-        self.entries = list(entries)
+class Conversation(Struct, dict=True):
+    window: int
+    entries: list[Entry] = []
+    turns: int = 0
+    has_cuts: bool = False
+    instruction: str | None = None  # what the model was told when its current stage or step began
+
+    if TYPE_CHECKING:  # these are derived from the entries, so a snapshot leaves them out
+        messages: list[Message] = []
+        call_ids: set[str] = set()
+        tokens: int = 0
+
+    def __post_init__(self) -> None:
         self.messages = [entry.message for entry in self.entries]
+        self.call_ids = {call.id for message in self.messages if isinstance(message, Turn) for call in message.calls}
         self.tokens = sum(entry.tokens for entry in self.entries)
-        self.turns = turns
-        self.has_cuts = False
 
     @property
     def result_tokens(self) -> int:
         """The most that the model is shown of one result at a time."""
         return min(self.window // 8, 16_000)
 
-    def say(self, kind: Kind, text: str) -> None:
-        self._add(_text_entry(kind, self.turns + 1, text))
+    def apply(self, event: e.Event) -> None:
+        match event:
+            case e.NoteAdded():
+                self.say("note", Content(event.text))
+            case e.StageStarted() | e.StepStarted():
+                self.instruction = event.text
+                if event.text:
+                    self.say("note", Content(event.text))
+            case e.PlanConfirmed() | e.StepFinished():
+                self.instruction = None
 
-    def add_turn(self, reply: ModelReplied, operations: Sequence[Operation]) -> None:
+    def say(self, kind: Kind, content: Content) -> None:
+        self._add(_user_entry(kind, self.turns + 1, content))
+
+    def add_turn(self, reply: e.ModelReplied) -> None:
         self.turns += 1
-        if operations or reply.text.strip():
-            calls = tuple(ToolCall(each.call_id, each.tool, _sendable(each.arguments)) for each in operations)
+        if reply.calls or reply.text.strip():
+            calls = tuple([ToolCall(call.call_id, call.tool, _sendable(call.arguments)) for call in reply.calls])
             turn = Turn(reply.text, calls, (_NO_RESULT,) * len(calls), reply.native)
-            self._add(Entry("turn", self.turns, turn, _tokens_of(turn), operations))
+            sources = tuple([Source(call.operation) for call in reply.calls])
+            self.call_ids.update([call.id for call in calls])
+            self._add(Entry("turn", self.turns, turn, _tokens_of(turn), sources))
 
     def show_result(self, operation: Operation) -> None:
         """Put in the result of a call of the latest turn. What the model was told earlier never changes."""
-        if operation.turn != self.turns:
+        if not operation.turn or operation.turn != self.turns:
             return
         index = len(self.entries) - 1
-        while index >= 0 and self.entries[index].kind != "turn":
+        while self.entries[index].kind != "turn":
             index -= 1
-        entry = self.entries[index]
-        turn = entry.message
-        if not isinstance(turn, Turn):
-            return
-        output = operation.output or ""
-        text = head_and_tail(output, self.result_tokens, operation.id)
-        self.has_cuts |= text is not output
-        result = ToolResult(text, operation.status is not Outcome.SUCCEEDED)
-        results = tuple(
-            result if each is operation else old for each, old in zip(entry.operations, turn.results, strict=True)
-        )
-        entry.message = self.messages[index] = Turn(turn.text, turn.calls, results, turn.native)
+        entry, output, limit = self.entries[index], operation.output or Content(), self.result_tokens
+        turn, place = entry.message, [source.operation for source in entry.sources].index(operation.id)
+        assert isinstance(turn, Turn)
+        source = entry.sources[place]
+        source.status, source.length, source.limit = operation.status, len(output.text), limit
+        if (text := head_and_tail(output.text, limit, operation.id)) is not output.text:
+            output, self.has_cuts = Content(text), True
+        results = list(turn.results)
+        results[place] = ToolResult(output, operation.status is not Outcome.SUCCEEDED)
+        entry.message = self.messages[index] = turn = Turn(turn.text, turn.calls, tuple(results), turn.native)
         self.tokens -= entry.tokens
-        entry.tokens = _tokens_of(entry.message)
+        entry.tokens = _tokens_of(turn)
         self.tokens += entry.tokens
 
-    def compressed(self, event: ContextCompressed, task_state: str) -> "Conversation":
+    def compressed(self, event: e.ContextCompressed, task_state: str) -> "Conversation":
         """The conversation after this compaction. This one is left as it is, so that a level can be tried."""
         entries = [entry for entry in self.entries if entry.kind != "state"]
         old = [entry for entry in entries if entry.turn < event.anchor]
         recent = entries[len(old) :]
         if event.level == "trim":
-            old = [entry if entry.trimmed else _cut(entry, TRIMMED_TOKENS, whole_turn=False) for entry in old]
+            old = [entry if entry.is_trimmed else _cut(entry, TRIMMED_TOKENS, whole_turn=False) for entry in old]
         else:
             summary = event.summary or digest_of(old)
             old = [entry for entry in old if entry.kind == "user"]
-            old += [_text_entry("digest", 0, f"{DIGEST_HEADING}\n{summary}")] if summary else []
+            old += [_user_entry("digest", 0, Content(f"{DIGEST_HEADING}\n{summary}"))] if summary else []
         if event.squeeze is not None:
             recent = [_cut(entry, event.squeeze, whole_turn=True) for entry in recent]
-        after = Conversation(event.window or self.window, [*old, *recent], self.turns)
-        after.say("state", task_state)
-        after.has_cuts = True
+        after = Conversation(event.window or self.window, [*old, *recent], self.turns, True, self.instruction)
+        after.say("state", Content(task_state))
         return after
 
     def _add(self, entry: Entry) -> None:
@@ -102,27 +132,25 @@ class Conversation:
         self.tokens += entry.tokens
 
 
-DIGEST_HEADING = "[EARLIER WORK] These turns are over. Do not repeat their actions."
-
-
 def digest_of(entries: Iterable[Entry]) -> str:
     """One line for each reply and call, after the digest that the entries already hold."""
     lines = []
     for entry in entries:
-        text = entry.message.text
+        message = entry.message
         if entry.kind == "digest":
-            lines.append(text.removeprefix(DIGEST_HEADING).strip())
-        elif entry.kind != "user" and text.strip():
-            lines.append(f"{'said' if entry.kind == 'turn' else 'was told'}: {one_line(text, 200)}")
-        lines += [
-            f"{each.tool}({one_line(each.arguments, 80)}) {each.status.lower()}: {one_line(each.output or '', 60)}"
-            for each in entry.operations
-        ]
+            lines.append(message.text.removeprefix(DIGEST_HEADING).strip())
+        elif entry.kind != "user" and message.text.strip():
+            lines.append(f"{'said' if entry.kind == 'turn' else 'was told'}: {one_line(message.text, 200)}")
+        if isinstance(message, Turn):
+            lines += [
+                f"{call.name}({one_line(call.arguments, 80)}) {source.status.lower()}: {one_line(result.text, 60)}"
+                for call, result, source in zip(message.calls, message.results, entry.sources, strict=True)
+            ]
     return "\n".join(lines)
 
 
-def _text_entry(kind: Kind, turn: int, text: str) -> Entry:
-    return Entry(kind, turn, UserMessage(text), tokens_in(text) + _FRAME_TOKENS)
+def _user_entry(kind: Kind, turn: int, content: Content) -> Entry:
+    return Entry(kind, turn, UserMessage(content), tokens_in(content.text) + _FRAME_TOKENS)
 
 
 def _sendable(arguments: str) -> str:
@@ -130,7 +158,7 @@ def _sendable(arguments: str) -> str:
 
 
 def _tokens_of(turn: Turn) -> int:
-    parts = [turn.text, *(call.arguments for call in turn.calls), *(result.text for result in turn.results)]
+    parts = [turn.text, *[call.arguments for call in turn.calls], *[result.content.text for result in turn.results]]
     return tokens_in("".join(parts)) + _FRAME_TOKENS * (1 + 2 * len(turn.calls))
 
 
@@ -138,17 +166,19 @@ def _cut(entry: Entry, tokens: int, *, whole_turn: bool) -> Entry:
     turn = entry.message
     if not isinstance(turn, Turn):
         return entry
-    results = tuple(
-        ToolResult(
-            min(result.text, head_and_tail(each.output or result.text, tokens, each.id), key=len), result.is_error
-        )
-        for each, result in zip(entry.operations, turn.results, strict=True)
-    )
+    results = tuple([_cut_result(*pair, tokens) for pair in zip(turn.results, entry.sources, strict=True)])
+    sources = tuple([Source(it.operation, it.status, it.length, min(it.limit, tokens)) for it in entry.sources])
     turn = Turn(turn.text, turn.calls, results, turn.native)
     if whole_turn:
         calls = tuple(ToolCall(call.id, call.name, _cut_arguments(call.arguments, tokens)) for call in turn.calls)
         turn = replace(turn, text=head_and_tail(turn.text, tokens), calls=calls)
-    return Entry("turn", entry.turn, turn, _tokens_of(turn), entry.operations, trimmed=True)
+    return Entry("turn", entry.turn, turn, _tokens_of(turn), sources, is_trimmed=True)
+
+
+def _cut_result(result: ToolResult, source: Source, tokens: int) -> ToolResult:
+    """The two ends of what is shown are also the ends of the whole result, as long as each cut is harder."""
+    text = head_and_tail(result.text, tokens, source.operation, source.length) if tokens < source.limit else result.text
+    return result if text is result.text else ToolResult(Content(text), result.is_error)
 
 
 def _cut_arguments(arguments: str, tokens: int) -> str:

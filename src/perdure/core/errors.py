@@ -33,6 +33,10 @@ class Quarantined(Refused):
     """The task's log cannot be read. It is kept as it is and never run."""
 
 
+class FromNewerRelease(Refused):
+    """The task has events that only a newer release can read, so it is left to that release's processes."""
+
+
 class StopTimeout(PerdureError):
     """A pause or cancel is recorded and will take effect, but has not yet."""
 

@@ -4,10 +4,11 @@ A reader shows an event's fields beside `seq`, `at`, `type` and `status`, so no 
 """
 
 from enum import StrEnum
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from perdure.core.content import Content
 from perdure.core.effects import Effect
 from perdure.core.messages import Finish, Native, Usage
 from perdure.core.settings import Settings
@@ -27,10 +28,9 @@ class Outcome(StrEnum):
 StepStatus = Literal["PENDING", "RUNNING", "DONE", "FAILED", "SKIPPED"]
 RequestKind = Literal["approval", "question", "plan", "spec", "unknown_outcome", "recovery"]
 Decision = Literal["approve", "reject", "answer", "happened", "not_happened", "expired"]
-Stage = Literal[
-    "work", "review", "draft", "redraft", "between", "step", "check", "rework", "stuck", "stopped", "summary"
-]
 Relation = Literal["follow_up", "fork", "child"]
+WaitKind = Literal["person", "time", "children", "signal", "effect"]
+Time = Annotated[float, Meta(ge=0, le=1e11)]  # seconds since 1970, within what a date can show
 NoteKind = Literal["resume", "retry", "loop", "correction"]
 
 
@@ -60,13 +60,13 @@ class Chunk(NamedTuple):
 
 class TaskCreated(Event, tag="task_created"):
     agent: str
-    prompt: str
+    prompt: Content
     config: Settings
     user: str | None = None
     parent: str | None = None
     relation: Relation | None = None
     parent_seq: int | None = None  # it sees the parent's events up to this one
-    start_at: float | None = None
+    start_at: Time | None = None
 
 
 class Planning(Event, tag="planning"):
@@ -115,7 +115,7 @@ class Recovered(Event, tag="recovered"):
 class RetryStarted(Event, tag="retry_started"):
     to = Status.RETRYING
     automatic: bool = False
-    wake_at: float | None = None
+    wake_at: Time | None = None
 
 
 # Waiting
@@ -125,14 +125,34 @@ class PauseRequested(Event, tag="pause_requested"):
     by: str | None = None
 
 
+class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What one piece of a task's work waits for. It is over when any of the conditions that it has comes true."""
+
+    kind: WaitKind
+    request: str | None = None  # this request is settled
+    operations: tuple[str, ...] = ()  # all of these have their results
+    until: Time | None = None  # this time has come
+    wakes_after: int | None = None  # a steering message with a higher number is queued
+
+
+class WaitOpened(Event, tag="wait_opened"):
+    """Fixes an operation's wait, so that its deadline is the same in every later run."""
+
+    operation: str
+    wait: Wait
+
+
 class Parked(Event, tag="parked"):
-    wake_at: float | None  # None: until its children have ended
+    """All of the task's work waits. `waiting_user` follows, or stands alone, where some of it waits for a person."""
+
+    wake_at: Time | None  # this and `wakes_after` are the least that any of its waits has
     why: str
-    wakes_after: int | None = None  # a steering message with a higher number ends the wait
+    wakes_after: int | None = None
+    waits: tuple[Wait, ...] = ()
 
 
 class Woke(Event, tag="woke"):
-    pass
+    """The time of a wait has come."""
 
 
 class RequestOpened(Event, tag="request_opened"):
@@ -143,7 +163,7 @@ class RequestOpened(Event, tag="request_opened"):
     operation: str | None = None
     arguments: Any = None
     about: str | None = None  # the operation whose outcome is unknown
-    expires_at: float | None = None
+    expires_at: Time | None = None
     is_async: bool = False  # the work goes on meanwhile, and the next message is the answer
 
 
@@ -157,7 +177,7 @@ class RequestSettled(Event, tag="request_settled"):
 # The conversation
 
 
-class Call(Struct, frozen=True, gc=False):
+class RecordedCall(Struct, frozen=True, gc=False):
     operation: str
     call_id: str
     tool: str
@@ -166,7 +186,7 @@ class Call(Struct, frozen=True, gc=False):
 
 class ModelReplied(Event, tag="model_replied"):
     text: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[RecordedCall, ...] = ()
     finish: Finish = "stop"
     usage: Usage = Usage()
     native: Native | None = None
@@ -186,7 +206,7 @@ class NoteAdded(Event, tag="note_added"):
 
 class MessageQueued(Event, tag="message_queued"):
     message: int
-    text: str
+    text: Content
     steer: bool = False
     by: str | None = None
 
@@ -221,6 +241,19 @@ class EngineNoted(Event, tag="engine_noted"):
     """What an engine must remember. Each value replaces the one before it under that name."""
 
     values: dict[str, Any]
+    position: int | None = None  # set for a checkpoint: replay forgets the steps of operations before this one
+    kept: tuple[str, ...] = ()  # but for these
+
+
+class MessagesRead(Event, tag="messages_read"):
+    count: int  # how many of the user's messages in the conversation the engine has now had
+    begins_round: bool = False  # the new ones are the prompt that it starts again with
+
+
+class StepsReplaced(Event, tag="steps_replaced"):
+    """For each step whose failure failed the task, the operation that a retry made in its place, or None until then."""
+
+    replaced: dict[str, str | None]
 
 
 class Warned(Event, tag="warning"):
@@ -232,9 +265,11 @@ class Warned(Event, tag="warning"):
 
 
 class ToolCallAdded(Event, tag="tool_call_added"):
-    """A call that is part of no reply in this log."""
+    """A step: a call that an engine's code asked for, and that is part of no reply in this log."""
 
-    call: Call
+    call: RecordedCall
+    key: str | None = None
+    parent: str | None = None  # the operation that it is nested in
 
 
 class ToolCallStarted(Event, tag="tool_call_started"):
@@ -259,7 +294,7 @@ class ToolCallInterrupted(Event, tag="tool_call_interrupted"):
 class ToolCallFinished(Event, tag="tool_call_finished"):
     operation: str
     outcome: Outcome
-    output: str
+    output: Content
     late: bool = False  # the real result of a call that had been given up as UNKNOWN
     same_as: str | None = None  # not run: answered from this earlier operation
     reconciled: bool = False  # not run again: its hook found this result
@@ -269,7 +304,7 @@ class ToolCallFinished(Event, tag="tool_call_finished"):
 
 
 class StageStarted(Event, tag="stage_started"):
-    stage: Stage
+    stage: str
     text: str | None = None  # what the model is told
 
 
@@ -280,11 +315,11 @@ class PlanConfirmed(Event, tag="plan_confirmed"):
 
 
 class StepStarted(Event, tag="step_started"):
-    step: int
+    step: Annotated[int, Meta(ge=1)]
     text: str
 
 
 class StepFinished(Event, tag="step_finished"):
-    step: int
+    step: Annotated[int, Meta(ge=1)]
     outcome: StepStatus
     text: str = ""

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from perdure.core.content import Content
+
 Thinking = Literal["off", "low", "medium", "high"]
 Finish = Literal["stop", "length"]
 
@@ -43,21 +45,27 @@ class Reply(Struct, frozen=True, gc=False):
     native: Native | None = None
 
 
-class ToolResult(Struct, frozen=True, gc=False):
-    text: str
+class ToolResult(Struct, frozen=True, gc=False, array_like=True):
+    content: Content
     is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.content.text
 
 
 # Messages are immutable and compare by identity, so a provider can keep each one's wire form in a weak dictionary.
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
-class UserMessage:
-    text: str
+class UserMessage(Struct, frozen=True, eq=False, weakref=True, array_like=True, tag="user"):
+    content: Content
+
+    @property
+    def text(self) -> str:
+        return self.content.text
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
-class Turn:
+class Turn(Struct, frozen=True, eq=False, weakref=True, array_like=True, tag="turn"):
     """A reply with one result for each call. As one message, no cut can part a call from its result.
 
     Its calls have ids that are unique in the conversation, and arguments that are a JSON object.
@@ -68,6 +76,10 @@ class Turn:
     calls: tuple[ToolCall, ...] = ()
     results: tuple[ToolResult, ...] = ()
     native: Native | None = None
+
+    @property
+    def content(self) -> Content:
+        return Content(self.text)
 
 
 Message = UserMessage | Turn

@@ -1,7 +1,9 @@
 """The notes that tell the model where its task stands."""
 
+from collections.abc import Sequence
+
 from perdure.core.events import NoteAdded, Outcome
-from perdure.core.operations import Operation
+from perdure.core.journal import Operation
 from perdure.core.state import State
 from perdure.core.text import one_line
 
@@ -20,32 +22,27 @@ def retry_note(state: State, error: str) -> NoteAdded:
 
 def task_state(state: State) -> str:
     lines = [f"[TASK STATE] Earlier turns were shortened. The task: {state.title}", *_steps(state), *_unknowns(state)]
-    if state.instruction:
-        lines.append(f"You are now at: {one_line(state.instruction, 1000)}")
+    if instruction := state.conversation.instruction:
+        lines.append(f"You are now at: {one_line(instruction, 1000)}")
     return "\n".join(lines)
 
 
-def finished_calls(state: State) -> list[str]:
-    """For a program whose own record may have been cut short."""
-    done = [each for each in state.operations.values() if each.status is Outcome.SUCCEEDED]
-    return [f"The latest calls that succeeded: {_list(done)}"] if done else []
+def latest_calls(operations: Sequence[Operation]) -> str:
+    return ", ".join(f"{each.tool}({one_line(each.arguments, 80)})" for each in operations[-_LISTED:])
 
 
 def _progress(state: State) -> str:
     """Calls are counted and not spelled out: a small model takes a call in its latest message for one to make."""
-    made = sum(each.status is not Outcome.NOT_STARTED for each in state.operations.values())
+    made = state.journal.count - len(state.journal.with_status(Outcome.NOT_STARTED))
     advice = "Do not repeat an action that has finished. Go on with what is left, or give your answer if nothing is."
     return "\n".join([f"Calls made: {made}. {advice}", *_steps(state), *_unknowns(state)])
 
 
 def _steps(state: State) -> list[str]:
-    return [f"Step {number}, {step.status}: {one_line(step.title, 200)}" for number, step in enumerate(state.steps, 1)]
+    steps = enumerate(state.outline.steps, 1)
+    return [f"Step {number}, {step.status}: {one_line(step.title, 200)}" for number, step in steps]
 
 
 def _unknowns(state: State) -> list[str]:
-    unknown = [each for each in state.doubts.values() if each.status is Outcome.UNKNOWN]
-    return [f"Outcome UNKNOWN, to verify before any repeat: {_list(unknown)}"] if unknown else []
-
-
-def _list(operations: list[Operation]) -> str:
-    return ", ".join(f"{each.tool}({one_line(each.arguments, 80)})" for each in operations[-_LISTED:])
+    unknown = [each for each in state.journal.in_doubt() if each.status is Outcome.UNKNOWN]
+    return [f"Outcome UNKNOWN, to verify before any repeat: {latest_calls(unknown)}"] if unknown else []

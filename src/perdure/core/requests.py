@@ -1,15 +1,17 @@
 """Requests to a person: opening one, and what each decision on it leads to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perdure.core import events as e
+from perdure.core.content import Content
 from perdure.core.errors import ConfigError, NotFound, Refused
 from perdure.core.events import Decision, Event, RequestKind
-from perdure.core.operations import Request
-from perdure.core.state import State
-from perdure.core.status import ENDED, Status
-from perdure.core.transitions import awaits_recovery, cancelling, refusal, resuming, sending
+from perdure.core.journal import OPEN, not_run
+from perdure.core.state import NotInSnapshot, State
+from perdure.core.status import ENDED
+from perdure.core.transitions import awaits_recovery, cancelling, refusal, resuming, sending, waking
+from perdure.core.waits import Request
 
 DECISIONS: dict[RequestKind, tuple[Decision, ...]] = {
     "approval": ("approve", "reject"),
@@ -31,13 +33,18 @@ _PAST: dict[Decision, str] = {
 
 def opening(state: State, now: float, kind: RequestKind, text: str, **fields: Any) -> e.RequestOpened:
     timeout = state.settings.request_timeout
-    return e.RequestOpened(state.request_id(), kind, text, expires_at=timeout and now + timeout, **fields)
+    return e.RequestOpened(state.next_request_id(), kind, text, expires_at=timeout and now + timeout, **fields)
 
 
 def settling(
     state: State, is_held: bool, now: float, name: str | None, decision: Decision, text: str | None, by: str | None
 ) -> Iterator[Event]:
-    if decision in ("happened", "not_happened") and name is None and state.doubts and not state.open_requests:
+    if (
+        decision in ("happened", "not_happened")
+        and name is None
+        and state.journal.doubts
+        and not state.waits.open_requests
+    ):
         raise Refused(
             f"Task {state.id} is {state.status}, and asks about an unknown call only before it would repeat it."
         )
@@ -48,44 +55,60 @@ def settling(
     if decision not in DECISIONS[opened.kind]:
         ways = " or ".join(_PAST[each] for each in DECISIONS[opened.kind])
         raise Refused(f"Request {opened.request} is of kind {opened.kind}, so it can only be {ways}.")
-    if decision == "not_happened" and is_held and opened.about and state.find(opened.about).may_be_alive:
+    if decision == "not_happened" and is_held and opened.about and state.operation(opened.about).may_be_alive:
         raise Refused(f"Operation {opened.about} is still running, and may yet take effect. Wait until it has ended.")
     if opened.kind == "recovery" and decision == "answer":
         decision, text = _read_choice(opened, text or "")
     if opened.request == awaits_recovery(state) and decision == "approve":
         yield from resuming(state, by)
     elif opened.is_async and decision == "answer":
-        yield from sending(state, text or "", True, by)
+        yield from sending(state, Content(text or ""), True, by)
     else:
         yield from settled(state, is_held, e.RequestSettled(opened.request, decision, text, by))
 
 
 def settled(state: State, is_held: bool, event: e.RequestSettled) -> Iterator[Event]:
-    kind = state.open_requests[event.request].opened.kind
+    kind = state.waits.requests[event.request].opened.kind
     ends_task = kind in ("plan", "spec") or event.request == awaits_recovery(state)
     yield event
     if ends_task and event.decision in ("reject", "expired"):
         yield from cancelling(state, is_held, event.by)
-    elif state.status is Status.WAITING_USER and not state.open_requests:
-        yield e.Running()
+    else:
+        yield from waking(state)
 
 
 def expiring(state: State, is_held: bool, now: float) -> Iterator[Event]:
-    for name, request in list(state.open_requests.items()):
-        if name in state.open_requests and state.status not in ENDED and (request.opened.expires_at or now + 1) <= now:
+    for request in state.waits.unanswered():
+        name, is_due = request.opened.request, (request.opened.expires_at or now + 1) <= now
+        if is_due and name in state.waits.open_requests and state.status not in ENDED:
             yield from settled(state, is_held, e.RequestSettled(name, "expired"))
 
 
+def abandoning(state: State, operations: Sequence[str], why: str) -> list[Event]:
+    """Close the operations, and their requests, whose results nobody waits for any more. A child task runs on."""
+    events: list[Event] = []
+    for operation in filter(None, map(state.journal.operations.get, operations)):
+        events += [
+            e.RequestSettled(name, "expired") for name in operation.requests if name in state.waits.open_requests
+        ]
+        if operation.status in OPEN and operation.id not in state.journal.children:
+            events.append(not_run(operation, why))
+    return events
+
+
 def _find(state: State, name: str | None) -> Request:
-    candidates = {} if state.status in ENDED else state.open_requests
+    candidates = [] if state.status in ENDED else state.waits.open_requests
+    known = state.waits.requests
     if name is None and len(candidates) > 1:
         raise ConfigError(f"Task {state.id} has several requests: {', '.join(candidates)}. Pick one with --request.")
     if name is None:
-        request = next(iter(candidates.values()), None) or next(reversed(state.requests.values()), None)
+        request = known[candidates[0]] if candidates else next(reversed(known.values()), None)
     else:
         name = name.strip().lower()
-        request = state.requests.get(name) or state.requests.get(f"{state.id}-{name}")
+        request = known.get(name) or known.get(f"{state.id}-{name}")
     if request is None and name is not None:
+        if len(known) < state.waits.requests_opened:
+            raise NotInSnapshot
         raise NotFound(f"Task {state.id} has no request {name}. See the open ones with: perdure inbox")
     if request is None:
         raise Refused(f"Task {state.id} is {state.status}, and has asked for nothing.")

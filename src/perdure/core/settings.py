@@ -1,16 +1,23 @@
-"""The snapshot of an agent's settings that a task keeps for life. It never holds a key."""
+"""The copy of an agent's settings that a task keeps for life. It never holds a key."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from perdure.core.durations import MAX_S
 from perdure.core.messages import Thinking
 
 Mode = Literal["build", "plan", "spec", "reflect"]
 RecoveryPolicy = Literal["auto", "manual", "fail"]
+MAX_BATCH_S = 600
+
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=MAX_S)]
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A setting that has its default is not stored, so these defaults are part of the format and never change."""
+
     engine: str = "orchestrator"
     engine_options: dict[str, Any] = {}
     model: str | None = None
@@ -24,17 +31,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     sleep: bool = False
     mode: Mode = "build"
     recovery: RecoveryPolicy = "auto"
-    temperature: float | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     thinking: Thinking | None = None
     references: bool = False
     ask_user: bool = True
     auto_approve: bool = False
     folder: str | None = None
-    reflection_rounds: int = 1
-    max_iterations: int = 25
-    max_context_tokens: int = 128_000
-    max_total_tokens: int | None = None
-    max_cost_usd: float | None = None
-    timeout: float | None = None
-    request_timeout: float | None = None
-    batch_timeout: float = 120
+    reflection_rounds: Annotated[int, Meta(ge=1, le=100)] = 1
+    max_iterations: _Count = 25
+    max_context_tokens: Annotated[int, Meta(ge=1000)] = 128_000
+    max_total_tokens: _Count | None = None
+    max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
+    timeout: _Seconds | None = None
+    request_timeout: _Seconds | None = None
+    batch_timeout: Annotated[float, Meta(gt=0, le=MAX_BATCH_S)] = 120.0

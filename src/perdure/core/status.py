@@ -41,6 +41,7 @@ EDGES: dict[Status, frozenset[Status]] = {
 
 WORKING = frozenset({Status.PLANNING, Status.RUNNING})
 CLAIMABLE = WORKING | {Status.PENDING, Status.RETRYING, Status.RECOVERING}
+RUNNABLE = CLAIMABLE | {Status.WAITING_USER}  # a task that waits for a person may also wait for a time or a child
 ENDED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED})
 
 

@@ -34,12 +34,13 @@ def head_within(text: str, tokens: int) -> str:
     return text
 
 
-def head_and_tail(text: str, tokens: int, operation: str | None = None) -> str:
-    """The text, or its two ends if it has more than this many tokens."""
+def head_and_tail(text: str, tokens: int, operation: str | None = None, length: int = 0) -> str:
+    """The text, or its two ends if it has more tokens. `length` is that of its original, if it was cut before."""
     if len(text) * 3 < tokens or (len(text) <= tokens * 4 and tokens_in(text) <= tokens):
         return text
     head = head_within(text, tokens * 2 // 3)
     tail = head_within(text[: -tokens * 2 : -1], tokens // 3)[::-1]
     rest = f'; read_result(operation="{operation}", offset={len(head)}) reads on' if operation else ""
-    cut = f"{head}\n[... {len(text) - len(head) - len(tail)} of {len(text)} characters cut{rest} ...]\n{tail}"
+    length = length or len(text)
+    cut = f"{head}\n[... {length - len(head) - len(tail)} of {length} characters cut{rest} ...]\n{tail}"
     return min(text, cut, key=len)

@@ -1,21 +1,22 @@
 """A task as lists and people see it: the summary that the store's index keeps, and the public JSON."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime
-from itertools import chain, islice
 from typing import Any, cast, overload
 
 import msgspec
 from msgspec import Struct
 
 from perdure.core import shapes
+from perdure.core.content import Content
 from perdure.core.events import Outcome, Record
+from perdure.core.journal import Operation
 from perdure.core.messages import Usage
-from perdure.core.operations import Operation, Request
 from perdure.core.secrets import mask
+from perdure.core.settings import Settings
 from perdure.core.state import State
-from perdure.core.status import CLAIMABLE, ENDED, WORKING, Status
+from perdure.core.status import ENDED, RUNNABLE, WORKING, Status
 from perdure.core.text import shorten
+from perdure.core.waits import Request
 
 JOURNAL_LENGTH = 200
 ARGUMENT_CHARACTERS = 512
@@ -68,47 +69,50 @@ class Row(Struct):
 
 
 def index_of(state: State) -> Index:
-    ended = state.status in ENDED
-    asking = bool(state.open_requests) and not ended
-    is_ready = state.status in CLAIMABLE and not asking and not state.awaits_children
-    ready_at = (state.wake_at or state.created_at) if is_ready else None
+    status, waits = state.status, state.waits
+    ended = status in ENDED
+    asking = bool(waits.open_requests) and not ended
+    ready_at = (waits.wake_at if waits.blocked else state.created_at) if status in RUNNABLE else None
     expires_at = state.deadline
     if asking:
-        deadlines = [expires_at, *(request.opened.expires_at for request in state.open_requests.values())]
+        deadlines = [expires_at, *(request.opened.expires_at for request in waits.unanswered())]
         expires_at = min(filter(None, deadlines), default=None)
-    return Index(state.status, ready_at, expires_at, asking, state.status_since if ended else None)
+    return Index(status, ready_at, expires_at, asking, state.lifecycle.status_since if ended else None)
 
 
 def summary_of(state: State) -> Summary:
-    failure = state.failure if state.status is Status.FAILED else None
+    lifecycle, journal, waits = state.lifecycle, state.journal, state.waits
+    failure = lifecycle.failure if lifecycle.status is Status.FAILED else None
+    is_asking = waits.open_requests and lifecycle.status not in ENDED
     return Summary(
         phase_of(state),
         state.updated_at,
-        state.usage,
+        journal.usage,
         failure.reason if failure else None,
         failure.error if failure else None,
-        state.result,
-        state.retries,
-        state.recoveries,
-        state.wake_at,
-        [] if state.status in ENDED else [request_json(state, each) for each in state.open_requests.values()],
-        sum(each.status is Outcome.UNKNOWN for each in state.doubts.values()) if state.doubts else 0,
+        lifecycle.result,
+        lifecycle.retries,
+        lifecycle.recoveries,
+        waits.wake_at if waits.blocked else None,
+        [request_json(state, each) for each in waits.unanswered()] if is_asking else [],
+        sum(each.status is Outcome.UNKNOWN for each in journal.in_doubt()) if journal.doubts else 0,
     )
 
 
 def phase_of(state: State) -> str:
-    if state.status in ENDED or state.status is Status.PAUSED:
-        return state.status.lower()
-    if state.open_requests:
-        kind = next(iter(state.open_requests.values())).opened.kind
+    status, waits = state.status, state.waits
+    if status in ENDED or status is Status.PAUSED:
+        return status.lower()
+    if waits.open_requests:
+        kind = waits.unanswered()[0].opened.kind
         return f"awaiting_{kind}_confirmation" if kind in ("plan", "spec") else "awaiting_user_input"
-    if state.status is Status.PENDING or state.wake_at is not None:
+    if status is Status.PENDING or (waits.blocked and waits.wake_at is not None):
         return "idle"
-    if state.drafting:
+    if status is Status.PLANNING:
         return "planning"
-    if state.has_open_calls:
+    if state.journal.open:
         return "acting"
-    return "observing" if state.batch else "responding"
+    return "observing" if state.journal.has_fresh_results else "responding"
 
 
 def row_json(row: Row) -> shapes.TaskSummary:
@@ -146,18 +150,18 @@ def row_json(row: Row) -> shapes.TaskSummary:
 
 def task_json(row: Row, state: State) -> shapes.TaskDetails:
     """A task in full."""
-    older: Iterable[Operation] = islice(state.operations.values(), max(0, len(state.operations) - JOURNAL_LENGTH))
-    latest = list(islice(reversed(state.operations.values()), JOURNAL_LENGTH))[::-1]
-    older = chain((each for name, each in state.doubts.items() if name in state.inherited), older)
+    journal = state.journal
+    latest = journal.latest(JOURNAL_LENGTH)
+    older = [each for each in journal.unsettled() if each.position < journal.total - len(latest)]
     unresolved = [each for each in older if each.status in (Outcome.RUNNING, Outcome.UNKNOWN)]
     summary = msgspec.json.encode(summary_of(state))
     return {
         **row_json(msgspec.structs.replace(row, status=state.status.value, seq=state.seq, summary=summary)),
         "config": _plain(state.settings),
-        "steps": [{"title": step.title, "status": step.status} for step in state.steps],
+        "steps": [{"title": step.title, "status": step.status} for step in state.outline.steps],
         "operations": [operation_json(state, each) for each in unresolved + latest],
-        "queued": [{"text": each.text, "steer": each.steer} for each in state.queue.values()],
-        "warnings": list(state.warnings.values()),
+        "queued": [{"text": each.text.text, "steer": each.steer} for each in state.waits.queue.values()],
+        "warnings": list(state.outline.warnings.values()),
     }
 
 
@@ -172,7 +176,7 @@ def operation_json(state: State, operation: Operation) -> shapes.Operation:
         "status": (Outcome.UNKNOWN if is_left else operation.status).value,
         "attempts": operation.attempts,
         "arguments": masked(operation.arguments, ARGUMENT_CHARACTERS),
-        "output": None if operation.output is None else masked(operation.output, OUTPUT_CHARACTERS),
+        "output": None if operation.output is None else masked(operation.text, OUTPUT_CHARACTERS),
         "turn": operation.turn,
         "started_at": iso(operation.started_at),
         "finished_at": iso(operation.finished_at),
@@ -195,7 +199,7 @@ def request_json(state: State, request: Request) -> shapes.Request:
 
 
 def event_json(record: Record) -> shapes.Event:
-    fields = _plain(msgspec.structs.asdict(record.event))
+    fields = {name: _plain(value) for name, value in msgspec.structs.asdict(record.event).items()}
     fields.update((name, iso(value)) for name, value in fields.items() if name.endswith("_at"))
     kind = record.event.__struct_config__.tag
     place = {"seq": record.seq, "at": iso(record.at), "type": kind, "status": record.status.value}
@@ -216,4 +220,8 @@ def iso(at: float | None) -> str | None:
 
 
 def _plain(value: Any) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(value))
+    if isinstance(value, Content):
+        return value.text
+    if isinstance(value, Settings):  # with the defaults, which are not stored
+        value = msgspec.structs.asdict(value)
+    return value if type(value) is str else msgspec.json.decode(msgspec.json.encode(value))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+from perdure.core.journal import parse_arguments
 from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
-from perdure.core.operations import parse_arguments
 from perdure.models import wire
 from perdure.models.hosted import Hosted
 from perdure.models.wire import Json, Reader, StreamError

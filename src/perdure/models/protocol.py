@@ -28,7 +28,7 @@ class Model(Protocol):
         """Whether replies carry their cost."""
 
     def options(self) -> dict[str, Any]:
-        """The settings that a task's snapshot keeps beside the name. Never a key."""
+        """The settings that a task keeps beside the name. Never a key."""
 
     def check(self) -> None:
         """Raise ConfigError if no request could work, as when the key is missing."""

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from perdure.core import requests, transitions
+from perdure.core.content import Content
 from perdure.core.errors import Refused, StopTimeout
 from perdure.core.events import Decision, Event
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
+from perdure.runtime.log import history
 from perdure.runtime.log.task_log import TaskLog, amend
 from perdure.runtime.upkeep import children
 from perdure.runtime.upkeep.recovery import Recovery
@@ -31,7 +33,7 @@ async def pause(store: Store, task: str, by: str | None, wait_s: float | None = 
 async def cancel(store: Store, task: str, by: str | None, wait_s: float | None = None) -> None:
     wait_s = wait_s or STOP_S
     if (row := await store.read(tasks.get, task)) and row.status == Status.FAILED:  # it has no way through CANCELLING
-        for child in (await TaskLog.load(store, task)).state.children.values():
+        for child in (await history.load(store, task, history.Reading())).state.journal.children.values():
             with suppress(Refused):
                 await cancel(store, child, by, wait_s)
         await children.sweep(store)
@@ -56,7 +58,7 @@ async def retry(store: Store, task: str) -> None:
     await _control(store, task, lambda state, _: transitions.retrying(state))
 
 
-async def send(store: Store, task: str, text: str, steer: bool, by: str | None) -> None:
+async def send(store: Store, task: str, text: Content, steer: bool, by: str | None) -> None:
     await _control(store, task, lambda state, _: transitions.sending(state, text, steer, by))
 
 
@@ -82,11 +84,11 @@ async def _takes_effect(log: TaskLog, has: Callable[[Mark], bool], wait_s: float
     with log.store.poller.of(row.id, viewer=True) as watched, suppress(TimeoutError):
         async with asyncio.timeout(wait_s):
             while True:
-                while log.state.children and await children.sweep(log.store):
+                while log.state.journal.children and await children.sweep(log.store):
                     pass
                 with suppress(TimeoutError):
                     async with asyncio.timeout(0.25):
                         await watched.until(lambda: watched.mark.seq >= row.seq and has(watched.mark))
                     return True
-                await recovery.sweep(only=None if log.state.children else row.worker)
+                await recovery.sweep(only=None if log.state.journal.children else row.worker)
     return False

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from perdure.core.events import Outcome
 from perdure.core.messages import Usage
 from perdure.core.state import State
+from perdure.runtime.log.task_log import TaskLog
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
-
-    from perdure.runtime.log.task_log import TaskLog
 
 _UNTRACED: AbstractContextManager[Any] = nullcontext(lambda usage: None)
 
@@ -23,7 +22,7 @@ def _is_on() -> bool:
     return trace is not None and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
-def task_span(log: "TaskLog") -> AbstractContextManager[object]:
+def task_span(log: TaskLog) -> AbstractContextManager[object]:
     return _task_span(log) if _is_on() else _UNTRACED
 
 
@@ -31,17 +30,17 @@ def model_span(state: State, model: str) -> AbstractContextManager[Callable[[Usa
     return _model_span(state, model) if _is_on() else _UNTRACED
 
 
-def call_span(log: "TaskLog", operation: str) -> AbstractContextManager[object]:
+def call_span(log: TaskLog, operation: str) -> AbstractContextManager[object]:
     return _call_span(log, operation) if _is_on() else _UNTRACED
 
 
 @contextmanager
-def _task_span(log: "TaskLog") -> Iterator[None]:
+def _task_span(log: TaskLog) -> Iterator[None]:
     with _span(log.state, "invoke_agent", log.state.agent, {"gen_ai.agent.name": log.state.agent}) as span:
         yield
         span.set_attribute("perdure.task.status", log.state.status.value)
-        if log.state.failure is not None:
-            _fail(span, log.state.failure.reason)
+        if log.state.lifecycle.failure is not None:
+            _fail(span, log.state.lifecycle.failure.reason)
 
 
 @contextmanager
@@ -55,12 +54,12 @@ def _model_span(state: State, model: str) -> Iterator[Callable[[Usage], None]]:
 
 
 @contextmanager
-def _call_span(log: "TaskLog", operation: str) -> Iterator[None]:
-    call = log.state.operations[operation]
+def _call_span(log: TaskLog, operation: str) -> Iterator[None]:
+    call = log.state.operation(operation)
     attributes = {"gen_ai.tool.name": call.tool, "gen_ai.tool.call.id": call.call_id, "perdure.operation.id": operation}
     with _span(log.state, "execute_tool", call.tool, attributes) as span:
         yield
-        if (outcome := log.state.operations[operation].status) is not Outcome.SUCCEEDED:
+        if (outcome := log.state.operation(operation).status) is not Outcome.SUCCEEDED:
             _fail(span, outcome.value)
 
 

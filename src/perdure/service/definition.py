@@ -1,4 +1,4 @@
-"""An agent as the runtime uses it: its parts, and the snapshot of its settings that a new task gets."""
+"""An agent as the runtime uses it: its parts, and the copy of its settings that a new task gets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from perdure.engines import ClaudeCode, Codex
 from perdure.engines.orchestrator import Orchestrator
 from perdure.models.names import restored
 from perdure.models.protocol import Model
-from perdure.runtime.agent import Engine
+from perdure.runtime.port import Engine
 from perdure.tools.tool import Tool
 from perdure.tools.toolset import Toolset
 
@@ -40,7 +40,7 @@ class Definition:
     def engine_for(self, settings: Settings) -> Engine:
         if settings.engine == self.engine.name:
             return self.engine
-        for kind in (Orchestrator, ClaudeCode, Codex):  # all of their settings are in the snapshot
+        for kind in (Orchestrator, ClaudeCode, Codex):  # all of their settings are in the task's copy
             if settings.engine == kind.name:
                 return kind()
         raise ConfigError(
@@ -58,12 +58,12 @@ class Definition:
             self._restored[key] = restored(name, options, own)
         return self._restored[key]
 
-    def snapshot(self, mode: str | None = None) -> Settings:
+    def task_settings(self, mode: str | None = None) -> Settings:
         is_orchestrated = self.engine.name == Orchestrator.name
         if self.model is None and is_orchestrated:
             raise ConfigError(f'Agent {self.name} has no model. Give it one, as in model="anthropic:NAME".')
         for delegate in self.delegates.values():
-            delegate.snapshot()
+            delegate.task_settings()
         for model in self._family_models() if self.settings.max_cost_usd is not None else ():
             if not model.has_price:
                 raise ConfigError(

@@ -6,11 +6,11 @@ from typing import Annotated
 import msgspec
 
 from perdure.core import checks
-from perdure.core.errors import ConfigError, NotFound, Quarantined
+from perdure.core.errors import ConfigError, NotFound
 from perdure.core.shapes import Check, Page, Request, Stream, TaskDetails, TaskSummary
 from perdure.core.status import Status
-from perdure.core.views import Row, row_json, task_json
-from perdure.runtime.log.task_log import TaskLog
+from perdure.core.views import JOURNAL_LENGTH, Row, row_json, task_json
+from perdure.runtime.log import history
 from perdure.service.authority import Caller, user_for, visible_task
 from perdure.service.node import Node
 from perdure.store import kin, partial_replies, tasks
@@ -22,12 +22,18 @@ _Cursor = tuple[float, Annotated[str, msgspec.Meta(pattern="^[a-z0-9]{1,64}$")]]
 
 
 async def show(node: Node, caller: Caller, task: str) -> TaskDetails:
+    task = await visible_task(node, caller, task)
     try:
-        log = await TaskLog.load(node.store, await visible_task(node, caller, task))
-    except Quarantined:
-        listed = await summary(node, caller, task)
-        return {**listed, "config": None, "steps": [], "operations": [], "queued": [], "warnings": []}
-    return task_json(log.row, log.state)
+        row, state, _ = await history.load(node.store, task, history.Reading(operations=JOURNAL_LENGTH))
+        return task_json(row, state)
+    except history.Damaged as error:  # the next process that tries to write to it marks its row so
+        listed, warnings = (
+            row_json(msgspec.structs.replace(await row_of(node, caller, task), quarantine=error.cause)),
+            [],
+        )
+    except history.TooNew as error:
+        listed, warnings = await summary(node, caller, task), [str(error)]
+    return {**listed, "config": None, "steps": [], "operations": [], "queued": [], "warnings": warnings}
 
 
 async def summary(node: Node, caller: Caller, task: str) -> TaskSummary:

@@ -28,7 +28,7 @@ async def add(
     mode: str | None = None,
 ) -> shapes.Schedule:
     store, user, found, name = node.store, user_for(caller, user), node.agent(agent), checks.label(name, "name")
-    settings, cron, zone = found.snapshot(mode), read_cron(cron), read_zone(zone)
+    settings, cron, zone = found.task_settings(mode), read_cron(cron), read_zone(zone)
     text = secrets.scrub(checks.text(prompt, "prompt")).encode(errors="replace").decode()
     order = msgspec.json.encode(Order(text, mode, settings if node.pins_settings else None))
     id = creation.id_from(f"{user or ''}\n{name}") if name else creation.new_id(node.chance)

@@ -3,14 +3,14 @@
 import msgspec
 
 from perdure.core import checks
+from perdure.core.content import Content
 from perdure.core.errors import ConfigError, Refused
 from perdure.core.events import Relation, TaskCreated
 from perdure.core.moments import Moment, timestamp
 from perdure.core.status import Status
 from perdure.models.names import named
 from perdure.runtime import controls
-from perdure.runtime.log import creation
-from perdure.runtime.log.history import state_at
+from perdure.runtime.log import creation, history
 from perdure.service import reading
 from perdure.service.authority import Caller, require_admin, user_for, visible_task
 from perdure.service.node import Node
@@ -28,7 +28,7 @@ async def submit(
     at: Moment | None = None,
 ) -> str:
     user, found = user_for(caller, user), node.agent(agent)
-    created = TaskCreated(found.name, checks.text(prompt, "prompt"), found.snapshot(mode), user)
+    created = TaskCreated(found.name, Content(checks.text(prompt, "prompt")), found.task_settings(mode), user)
     created.start_at = None if at is None else timestamp(at, node.store.now(), "at")
     return await creation.submit(node.store, node.chance, created, checks.label(key, "key"))
 
@@ -37,7 +37,7 @@ async def send(node: Node, caller: Caller, task: str, text: str, *, steer: bool 
     """Queue a message or, if the task has completed or was cancelled, start a follow-up with it."""
     text, task = checks.text(text, "message"), await visible_task(node, caller, task)
     try:
-        await controls.send(node.store, task, text, steer, caller.user or None)
+        await controls.send(node.store, task, Content(text), steer, caller.user or None)
     except Refused:
         if (row := await reading.row_of(node, caller, task)).status not in (Status.COMPLETED, Status.CANCELLED):
             raise
@@ -56,7 +56,7 @@ async def fork(
 
 
 async def _build_on(node: Node, task: str, relation: Relation, seq: int, prompt: str, model: str | None) -> str:
-    parent = await state_at(node.store, task, seq)
+    parent = (await history.load(node.store, task, history.Reading(seq=seq))).state
     settings = parent.settings
     if relation == "fork" and settings.engine_options.get("can_fork") is False:
         raise Refused(f"Task {task} runs on {settings.engine}, which cannot be forked. Send it a follow-up.")
@@ -65,5 +65,5 @@ async def _build_on(node: Node, task: str, relation: Relation, seq: int, prompt:
         if settings.model is None or (settings.max_cost_usd is not None and not chosen.has_price):
             raise ConfigError(f"Task {task} has no model to replace, or a money budget and {model} no price.")
         settings = msgspec.structs.replace(settings, model=chosen.name, model_options=chosen.options())
-    created = TaskCreated(parent.agent, prompt, settings, parent.user, task, relation, seq)
+    created = TaskCreated(parent.agent, Content(prompt), settings, parent.user, task, relation, seq)
     return await creation.submit(node.store, node.chance, created, parent=parent)

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from msgspec import Struct
 
 from perdure.core.errors import StoreError
-from perdure.store.dialect import Connection, Dialect, Unavailable
+from perdure.store.dialect import Connection, Dialect, Link, Unavailable
 from perdure.store.presence import Presence, ProcessPresence
 
 T = TypeVar("T")
@@ -43,31 +43,6 @@ class Database(Protocol):
     def listen(self, on_hint: Callable[[], None]) -> None: ...
 
     async def close(self) -> None: ...
-
-
-class Link:
-    """One thread's connection, made again after it is lost."""
-
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
-        self._connection: Connection | None = None
-
-    def call(self, work: Callable[..., T], *arguments: Any) -> T:
-        try:
-            self._connection = self._connection or self._dialect.connect()
-            return work(self._connection, *arguments)
-        except Exception as error:
-            explained = self._dialect.explain(error)
-            if explained is error:
-                raise
-            self.close()
-            raise explained from error
-
-    def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            with suppress(Exception):
-                connection.close()
 
 
 class _Job(Struct):

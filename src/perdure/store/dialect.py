@@ -2,17 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
 from perdure.core.views import Index
 
+T = TypeVar("T")
+
+EVENT_COLUMNS = "task, seq, at, status, version, data"
+INSERT_EVENT = f"INSERT INTO perdure_events ({EVENT_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?)"
+
 
 class Unavailable(Exception):
     """The database is locked, full or away. A write that met this may still have been committed."""
+
+
+class Declined(Exception):
+    """A rider's way to refuse its append, as when the key that it was to take is another's."""
+
+
+# A write that commits or fails together with an append. The store does not know what it means. It runs on the writer's
+# thread, and again if its transaction is tried again.
+Rider = Callable[["Connection"], object]
 
 
 class StoredEvent(Struct, frozen=True):
@@ -36,7 +50,8 @@ class Append(Struct):
     at: float
     reindex: bool  # whether `index` differs from the row's
     release: bool
-    clear_live: bool
+    clear_partial_reply: bool
+    riders: Sequence[Rider] = ()
 
 
 class Connection(Protocol):
@@ -50,7 +65,10 @@ class Connection(Protocol):
         """Transactions that name the same `exclusive` run one at a time."""
 
     def append(self, appends: Sequence[Append]) -> set[str]:
-        """Apply, in one commit, those whose condition holds, and give their tasks. No task appears twice."""
+        """Apply, in one commit and without their riders, those whose condition holds, and give their tasks.
+
+        No task appears twice.
+        """
 
     def tables(self) -> set[str]: ...
 
@@ -82,3 +100,28 @@ class Dialect(Protocol):
 
     def listen(self, on_hint: Callable[[], None], closed: threading.Event) -> None:
         """Call `on_hint` when another connection may have written, until `closed` is set."""
+
+
+class Link:
+    """One thread's connection, made again after it is lost."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._connection: Connection | None = None
+
+    def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            self._connection = self._connection or self._dialect.connect()
+            return work(self._connection, *arguments)
+        except Exception as error:
+            explained = self._dialect.explain(error)
+            if explained is error:
+                raise
+            self.close()
+            raise explained from error
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(Exception):
+                connection.close()

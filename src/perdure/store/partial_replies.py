@@ -43,7 +43,7 @@ def save(connection: Connection, batches: Sequence[Sequence[tuple[Piece, int]]])
 
 
 def read(connection: Connection, known: Mapping[str, tuple[int, int]]) -> dict[str, list[Piece]]:
-    """For each task that has live text, its pieces from the one that holds the known stream's offset."""
+    """For each task that has a partial reply, its pieces from the one that holds the known stream's offset."""
     found = {}
     for task, stream in connection.run(
         "SELECT task, max(stream) FROM perdure_live WHERE task = ANY(?) GROUP BY task", list(known)
@@ -58,12 +58,12 @@ def read(connection: Connection, known: Mapping[str, tuple[int, int]]) -> dict[s
     return found
 
 
-def extended(live: PartialReply | None, pieces: Sequence[Piece]) -> PartialReply | None:
+def extended(reply: PartialReply | None, pieces: Sequence[Piece]) -> PartialReply | None:
     if not pieces:
         return None
-    if live is None or live.stream != pieces[0].stream:
-        live = PartialReply(pieces[0].stream)
+    if reply is None or reply.stream != pieces[0].stream:
+        reply = PartialReply(pieces[0].stream)
     for piece in pieces:
-        if piece.start <= live.length:
-            live.add(piece.data.decode()[live.length - piece.start :])
-    return live
+        if piece.start <= reply.length:
+            reply.add(piece.data.decode()[reply.length - piece.start :])
+    return reply

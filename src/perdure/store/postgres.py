@@ -51,7 +51,8 @@ _APPEND = """
         WHERE t.id = a.task AND t.seq = a.after AND t.epoch = a.epoch
         RETURNING t.id, a.clear_live
     ), added AS (
-        INSERT INTO perdure_events SELECT task, seq, at, status, version, decode(data, 'base64')
+        INSERT INTO perdure_events (task, seq, at, status, version, data)
+        SELECT task, seq, at, status, version, decode(data, 'base64')
         FROM json_to_recordset($2::json) AS e(task text, seq bigint, at float8, status text, version int, data text)
         WHERE task IN (SELECT id FROM moved)
     ), cleared AS (
@@ -169,7 +170,7 @@ class PostgresConnection:
                 "summary": each.summary,
                 "changed_at": each.at if each.reindex or each.release else None,
                 "release": each.release,
-                "clear_live": each.clear_live,
+                "clear_live": each.clear_partial_reply,
                 **msgspec.structs.asdict(each.index),
             }
             for each in sorted(appends, key=lambda each: each.task)  # one lock order everywhere

@@ -9,15 +9,12 @@ import logging
 import os
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from perdure.core.errors import StoreError
 from perdure.store import workers
-from perdure.store.dialect import Connection, Dialect, Unavailable
+from perdure.store.dialect import Connection, Dialect, Link, Unavailable
 from perdure.store.workers import WorkerRow
-
-if TYPE_CHECKING:
-    from perdure.store.database import Link
 
 CHECK_S = 0.4  # how soon a lost connection, and with it the session lock, is restored
 
@@ -51,7 +48,7 @@ class Presence(Protocol):
 
 
 class ProcessPresence:
-    def __init__(self, dialect: Dialect, link: "Link") -> None:
+    def __init__(self, dialect: Dialect, link: Link) -> None:
         self.hold_fds: tuple[int, ...] = ()
         self.beat_at = 0.0
         self._dialect = dialect

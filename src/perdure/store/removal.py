@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perdure.store.dialect import Connection
 
 _OLD = "finished_at <= ? AND worker IS NULL AND quarantine IS NULL"
+_TABLES_BY_TASK = {"perdure_events", "perdure_live", "perdure_snapshots"}
 
 
 class Kin(NamedTuple):
@@ -33,6 +34,7 @@ def delete(connection: Connection, doomed: Sequence[Kin]) -> list[str]:
     """Delete, in this order, those that have not moved and that no task refers to. Gives those that are now gone."""
     gone = []
     with connection.transaction(exclusive="delete"):
+        tables = sorted(_TABLES_BY_TASK & connection.tables())  # a store that awaits its upgrade lacks the newer ones
         for task in doomed:
             # Whoever makes a task that refers to this one takes the same lock first.
             found = connection.run("SELECT seq FROM perdure_tasks WHERE id = ? FOR UPDATE", task.id)
@@ -41,7 +43,8 @@ def delete(connection: Connection, doomed: Sequence[Kin]) -> list[str]:
                 or connection.run("SELECT 1 FROM perdure_tasks WHERE parent = ? LIMIT 1", task.id)
             ):
                 continue
-            for table, column in (("events", "task"), ("live", "task"), ("tasks", "id")):
-                connection.run(f"DELETE FROM perdure_{table} WHERE {column} = ?", task.id)
+            for table in tables:
+                connection.run(f"DELETE FROM {table} WHERE task = ?", task.id)
+            connection.run("DELETE FROM perdure_tasks WHERE id = ?", task.id)
             gone.append(task.id)
     return gone

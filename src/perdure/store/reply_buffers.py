@@ -20,9 +20,10 @@ class _Stream:
 
 
 class ReplyBuffers:
-    def __init__(self, database: Database, watch: TaskPoller) -> None:
+    def __init__(self, database: Database, poller: TaskPoller) -> None:
         self._database = database
-        self._watch = watch
+        self._poller = poller
+        poller.is_local = self.__contains__
         self._open: dict[str, _Stream] = {}
         self._is_saving = False
 
@@ -38,7 +39,7 @@ class ReplyBuffers:
             stream = self._open[task] = _Stream(epoch, PartialReply(seq))
         if stream.epoch == epoch:
             stream.text.add(text.encode(errors="replace").decode())
-            self._watch.streamed(task)
+            self._poller.streamed(task)
             self._save_soon()
 
     def end(self, task: str, epoch: int) -> str:

@@ -1,7 +1,7 @@
 """The tables, as a list of migrations. A new store takes the same steps as an old one, so they cannot differ."""
 
 from perdure.core.errors import StoreError
-from perdure.store.dialect import Connection, Dialect
+from perdure.store.dialect import Connection
 
 MIGRATIONS: list[str] = [
     """
@@ -88,33 +88,69 @@ MIGRATIONS: list[str] = [
     );
     CREATE INDEX perdure_schedules_due ON perdure_schedules (next_at)
     """,
+    # The three new columns also shut out the processes of release 1 that still have the store open. Those name no
+    # columns when they read events or write workers, and give a new task no `format`, so all of that now fails.
+    """
+    ALTER TABLE perdure_workers ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE perdure_workers ALTER COLUMN format DROP DEFAULT;
+    ALTER TABLE perdure_tasks ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE perdure_tasks ALTER COLUMN format DROP DEFAULT;
+    ALTER TABLE perdure_events ADD COLUMN reserved INTEGER;
+    DROP INDEX perdure_tasks_ready;
+    CREATE INDEX perdure_tasks_due ON perdure_tasks (agent, lane, ready_at)
+        WHERE ready_at <= changed_at AND worker IS NULL;
+    CREATE INDEX perdure_tasks_asleep ON perdure_tasks (ready_at) WHERE ready_at > changed_at AND worker IS NULL;
+    CREATE TABLE perdure_snapshots (
+        task TEXT COLLATE "C" NOT NULL,
+        is_full BOOLEAN NOT NULL,
+        seq BIGINT NOT NULL,
+        operations BIGINT NOT NULL,
+        version INTEGER NOT NULL,
+        data BYTEA NOT NULL,
+        PRIMARY KEY (task, is_full, seq)
+    )""",
 ]
 
 
-def migrate(connection: Connection, dialect: Dialect) -> None:
-    """Bring the store up to date. One that is newer, read-only or no store at all is refused before any write."""
-    found = _version(connection, dialect)
-    dialect.prepare(connection)
-    if found == len(MIGRATIONS):
-        return
-    with connection.transaction(exclusive="migrate"):
-        found = _version(connection, dialect)  # another process may have been first
-        if found == 0:
-            connection.run("CREATE TABLE perdure_meta (version INTEGER NOT NULL)")
-            connection.run("INSERT INTO perdure_meta VALUES (0)")
-        for migration in MIGRATIONS[found:]:
-            for statement in migration.split(";"):
-                connection.run(statement)
-        connection.run("UPDATE perdure_meta SET version = ?", len(MIGRATIONS))
+class _InUse(Exception):
+    pass
 
 
-def _version(connection: Connection, dialect: Dialect) -> int:
+def migrate(connection: Connection, label: str) -> int:
+    """Bring the store up to date, unless workers of an older release are registered in it. Gives its format."""
+    found = format_of(connection, label)
+    if found == len(MIGRATIONS) or (found and _has_workers(connection)):
+        return found
+    try:
+        with connection.transaction(exclusive="migrate"):
+            if (found := format_of(connection, label)) == len(MIGRATIONS):  # another process was first
+                return found
+            if found == 0:
+                connection.run("CREATE TABLE perdure_meta (version INTEGER NOT NULL)")
+                connection.run("INSERT INTO perdure_meta VALUES (0)")
+            connection.run("UPDATE perdure_meta SET version = ?", len(MIGRATIONS))
+            for migration in MIGRATIONS[found:]:
+                for statement in migration.split(";"):
+                    connection.run(statement)
+            if _has_workers(connection):  # one came just now. Altering their table has locked out any more
+                raise _InUse
+    except _InUse:
+        return found
+    return len(MIGRATIONS)
+
+
+def format_of(connection: Connection, label: str) -> int:
+    """0 for an empty database. Raises StoreError for a store of a newer release."""
     if "perdure_meta" not in connection.tables():
         return 0
     version: int = connection.run("SELECT coalesce(max(version), 0) FROM perdure_meta")[0][0]
     if version > len(MIGRATIONS):
         raise StoreError(
-            f"The store {dialect.label} has format {version}, from a newer release; this one reads up to "
+            f"The store {label} has format {version}, from a newer release; this one reads up to "
             f"{len(MIGRATIONS)}. Upgrade Perdure. The store was not changed."
         )
     return version
+
+
+def _has_workers(connection: Connection) -> bool:
+    return bool(connection.run("SELECT 1 FROM perdure_workers LIMIT 1"))

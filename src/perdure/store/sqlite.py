@@ -15,7 +15,7 @@ import apsw
 from msgspec.structs import astuple
 
 from perdure.core.errors import StoreError
-from perdure.store.dialect import Append, Connection, Unavailable
+from perdure.store.dialect import INSERT_EVENT, Append, Connection, Unavailable
 
 BUSY_MS = 1000  # then the caller hears of it, and tries again
 LISTEN_S = 0.02
@@ -131,9 +131,9 @@ class SQLiteConnection:
                     index = each.index
                     columns = (index.status, index.ready_at, index.expires_at, index.asking, index.finished_at)
                     execute(_REINDEX, (*columns, each.at, each.release, each.task))
-                if each.clear_live:
+                if each.clear_partial_reply:
                     execute("DELETE FROM perdure_live WHERE task = ?", (each.task,))
-            self.raw.executemany("INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", map(astuple, events))
+            self.raw.executemany(INSERT_EVENT, map(astuple, events))
         return applied
 
     def tables(self) -> set[str]:
@@ -154,6 +154,8 @@ class SQLiteConnection:
 
 @lru_cache(maxsize=512)
 def _respell(sql: str) -> str:
+    if sql.endswith(" DROP DEFAULT"):  # SQLite has no such statement, and the migration that uses it needs none here
+        return ""
     for theirs, ours in _SPELLINGS.items():
         sql = sql.replace(theirs, ours)
     return sql

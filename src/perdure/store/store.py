@@ -6,10 +6,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
+from perdure.core.codec import EVENT_VERSION
 from perdure.core.errors import StoreError
 from perdure.store import schema, tasks
 from perdure.store.database import Database, GroupWork, ThreadedDatabase
-from perdure.store.dialect import Append, StoredEvent, Unavailable
+from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
 from perdure.store.location import dialect_for
 from perdure.store.reply_buffers import ReplyBuffers
 from perdure.store.sqlite import SQLite
@@ -31,7 +32,8 @@ class Store:
         self.label = database.label
         self.now = database.now
         self.presence = database.presence()  # only to look at others'
-        self.poller = TaskPoller(self)
+        self.format = EVENT_VERSION  # lower while the store waits for its upgrade: events are written in this version
+        self.poller = TaskPoller(self.read, self.on_hint)
         self.replies = ReplyBuffers(database, self.poller)
         self.outages = 0  # counts failed statements, so that a caller can tell whether it has seen without a break
         self._reported_at = 0.0
@@ -43,16 +45,34 @@ class Store:
             return cls(db)
         dialect = dialect_for(db)
         store = cls(ThreadedDatabase(dialect))
+
+        def prepare(connection: Connection) -> None:
+            """A store that is newer, read-only or no store at all is refused before any write."""
+            schema.format_of(connection, dialect.label)
+            dialect.prepare(connection)
+
         # A file that is locked will be free again. A server that does not answer at start is likely a wrong URL.
         write = store.write if isinstance(dialect, SQLite) else store.write_once
         try:
-            await write(schema.migrate, dialect)
+            await write(prepare)
+            await store.upgrade()
         except BaseException as error:
             await store.close()
             if isinstance(error, Unavailable):
                 raise StoreError(f"The store {store.label} cannot be reached: {error}") from None
             raise
         return store
+
+    async def upgrade(self) -> bool:
+        """Migrate the store, unless workers of an older release are registered in it. Say whether it is up to date."""
+        self.format = min(await self.write(schema.migrate, self.label), EVENT_VERSION)
+        return self.format == EVENT_VERSION
+
+    async def is_current(self) -> bool:
+        """Whether the store has been upgraded by now, by any process."""
+        if self.format < EVENT_VERSION:
+            self.format = await self.read(schema.format_of, self.label)
+        return self.format == EVENT_VERSION
 
     async def close(self) -> None:
         self.poller.close(StoreError("The runtime was closed while this waited for a task."))

@@ -1,18 +1,15 @@
 """Tells those who wait on tasks when they move: at once for this process's writes, by one poll for all others."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import Any
 
 from perdure.core.errors import StoreError
 from perdure.store import partial_replies, tasks
 from perdure.store.dialect import Connection
 from perdure.store.partial_replies import PartialReply, Piece
 from perdure.store.tasks import Mark
-
-if TYPE_CHECKING:
-    from perdure.store.store import Store
 
 VIEWED_S = 0.1  # between polls, where no hint comes
 UNVIEWED_S = 0.5
@@ -25,7 +22,7 @@ GONE = Mark(2**62, 2**62, "DELETED", None)
 class Watched:
     def __init__(self) -> None:
         self.mark = Mark(0, 0, "", None)
-        self.live: PartialReply | None = None  # as polled, and never older than `mark`
+        self.reply: PartialReply | None = None  # as polled, and never older than `mark`
         self.error: StoreError | None = None
         self.callbacks: list[Callable[[], None]] = []
         self.watchers = self.viewers = 0
@@ -55,20 +52,22 @@ class Watched:
 
 
 class TaskPoller:
-    def __init__(self, store: "Store") -> None:
-        self._store = store
+    def __init__(self, read: Callable[..., Awaitable[Any]], on_hint: Callable[[Callable[[], None]], None]) -> None:
+        self.is_local: Callable[[str], bool] = lambda task: False  # whether this process has its partial reply
+        self._read = read
+        self._on_hint = on_hint
         self._watched: dict[str, Watched] = {}
         self._wake = asyncio.Event()
         self._poller: asyncio.Task[None] | None = None
 
     @contextmanager
     def of(self, task: str, *, viewer: bool = False) -> Iterator[Watched]:
-        """Only for a viewer is live text fetched, and every event noticed promptly."""
+        """Only for a viewer is the partial reply fetched, and every event noticed promptly."""
         watched = self._watched.get(task) or self._watched.setdefault(task, Watched())
         watched.watchers += 1
         watched.viewers += viewer
         if self._poller is None or self._poller.done():
-            self._store.on_hint(self._wake.set)
+            self._on_hint(self._wake.set)
             self._poller = asyncio.create_task(self._poll_forever())
         self._wake.set()
         try:
@@ -81,7 +80,7 @@ class TaskPoller:
 
     def moved(self, task: str, mark: Mark) -> None:
         if (watched := self._watched.get(task)) and mark[:2] > watched.mark[:2]:
-            watched.mark, watched.live = mark, None
+            watched.mark, watched.reply = mark, None
             watched.notify()
 
     def streamed(self, task: str) -> None:
@@ -110,17 +109,19 @@ class TaskPoller:
 
     async def _poll(self, polled: dict[str, Watched]) -> None:
         viewed = {
-            task: (watched.live.stream, watched.live.length) if watched.live else (0, 0)
+            task: (watched.reply.stream, watched.reply.length) if watched.reply else (0, 0)
             for task, watched in polled.items()
-            if watched.viewers and task not in self._store.replies
+            if watched.viewers and not self.is_local(task)
         }
 
         def look(connection: Connection) -> tuple[dict[str, Mark], dict[str, list[Piece]]]:
             return tasks.marks(connection, list(polled)), partial_replies.read(connection, viewed) if viewed else {}
 
-        marks, pieces = await self._store.read(look) if polled else ({}, {})
+        if not polled:
+            return
+        marks, pieces = await self._read(look)
         for task, watched in polled.items():
             mark = marks.get(task, GONE)
-            if mark[:2] >= watched.mark[:2] and (mark != watched.mark or task in pieces or watched.live):
-                watched.mark, watched.live = mark, partial_replies.extended(watched.live, pieces.get(task, ()))
+            if mark[:2] >= watched.mark[:2] and (mark != watched.mark or task in pieces or watched.reply):
+                watched.mark, watched.reply = mark, partial_replies.extended(watched.reply, pieces.get(task, ()))
                 watched.notify()

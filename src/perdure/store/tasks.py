@@ -9,12 +9,15 @@ from msgspec import Struct
 
 from perdure.core.errors import NotFound, Refused
 from perdure.core.views import Index, Row
-from perdure.store.dialect import Append, Connection, StoredEvent
+from perdure.store.dialect import EVENT_COLUMNS, INSERT_EVENT, Append, Connection, Rider, StoredEvent
 
 COLUMNS = (
     "id, agent, owner, title, parent, relation, created_at, "
     "status, finished_at, seq, epoch, worker, quarantine, summary"
 )
+# Tasks that no worker holds and that have work to do: now, or once their time has come. See `claims.py`.
+DUE = "ready_at <= changed_at AND worker IS NULL"
+ASLEEP = "ready_at > changed_at AND worker IS NULL"
 _WHOLE = 2**62
 
 
@@ -23,6 +26,8 @@ class NewTask(Struct):
     index: Index
     key: str | None
     events: Sequence[StoredEvent]
+    format: int  # the store's, as the process that made the task last saw it
+    riders: Sequence[Rider] = ()
 
 
 class Mark(NamedTuple):
@@ -63,16 +68,29 @@ def _create(connection: Connection, task: NewTask) -> str | None:
         if parent and row.relation == "child" and parent.status in ("CANCELLING", "CANCELLED"):
             raise Refused(f"Task {row.parent} is {parent.status}, so it can start no child.")
     key = None if task.key is None else f"{row.user or ''}\n{task.key}"
-    values = (*msgspec.structs.astuple(row), lane_of(row.agent, row.user), key, index.ready_at, index.expires_at)
+    columns = {
+        "lane": lane_of(row.agent, row.user),
+        "submit_key": key,
+        "ready_at": index.ready_at,
+        "expires_at": index.expires_at,
+        "asking": index.asking,
+        "changed_at": task.events[-1].at,
+        "is_unreported": row.relation == "child",
+    }
+    # Format 1 lacks this column. The lock keeps the upgrade from coming between the look and the insert.
+    if (format := task.format) > 1 or (
+        format := connection.run("SELECT version FROM perdure_meta FOR UPDATE")[0][0]
+    ) > 1:
+        columns["format"] = format
+    values = (*msgspec.structs.astuple(row), *columns.values())
     if connection.run(
-        "INSERT INTO perdure_tasks "
-        f"({COLUMNS}, lane, submit_key, ready_at, expires_at, asking, changed_at, is_unreported) "
-        f"VALUES ({', '.join('?' * 21)}) ON CONFLICT DO NOTHING RETURNING id",
-        *(*values, index.asking, task.events[-1].at, row.relation == "child"),
+        f"INSERT INTO perdure_tasks ({COLUMNS}, {', '.join(columns)}) "
+        f"VALUES ({', '.join('?' * len(values))}) ON CONFLICT DO NOTHING RETURNING id",
+        *values,
     ):
-        connection.many(
-            "INSERT INTO perdure_events VALUES (?, ?, ?, ?, ?, ?)", map(msgspec.structs.astuple, task.events)
-        )
+        connection.many(INSERT_EVENT, map(msgspec.structs.astuple, task.events))
+        for rider in task.riders:
+            rider(connection)
         return row.id
     found = connection.run("SELECT id FROM perdure_tasks WHERE submit_key = ?", key)
     return found[0][0] if found else None
@@ -80,7 +98,13 @@ def _create(connection: Connection, task: NewTask) -> str | None:
 
 def append(connection: Connection, appends: Sequence[Append]) -> list[bool]:
     firsts = {each.task: each for each in reversed(appends)}  # of two for one task, at most one can hold
-    applied = connection.append(list(firsts.values()))
+    if not any(each.riders for each in appends):
+        applied = connection.append(list(firsts.values()))
+    else:  # a rider that raises fails the whole group, whose appends the writer then tries one by one
+        with connection.transaction():
+            applied = connection.append(list(firsts.values()))
+            for rider in [rider for task in sorted(applied) for rider in firsts[task].riders]:
+                rider(connection)
     return [each.task in applied and firsts[each.task] is each for each in appends]
 
 
@@ -98,7 +122,8 @@ def get(connection: Connection, task: str, *, lock: bool = False) -> Row | None:
 
 def events(connection: Connection, task: str, after: int = 0, last: int = _WHOLE) -> list[StoredEvent]:
     rows = connection.run(
-        "SELECT * FROM perdure_events WHERE task = ? AND seq > ? AND seq <= ? ORDER BY seq", task, after, last
+        f"SELECT {EVENT_COLUMNS} FROM perdure_events WHERE task = ? AND seq > ? AND seq <= ? ORDER BY seq",
+        *(task, after, last),
     )
     return list(starmap(StoredEvent, rows))
 
@@ -175,9 +200,8 @@ def key_of(connection: Connection, task: str) -> str | None:
 
 def census(connection: Connection, now: float) -> tuple[dict[str, int], int, float | None]:
     """How many tasks have each status; how many are due with no worker; and since when the first of those is."""
-    [(depth, oldest)] = connection.run(
-        "SELECT count(*), min(ready_at) FROM perdure_tasks WHERE ready_at <= ? AND worker IS NULL", now
-    )
+    parts = (f"SELECT ready_at FROM perdure_tasks WHERE {it} AND ready_at <= ?" for it in (DUE, ASLEEP))
+    [(depth, oldest)] = connection.run(f"SELECT count(*), min(ready_at) FROM ({' UNION ALL '.join(parts)}) t", now, now)
     return dict(connection.run("SELECT status, count(*) FROM perdure_tasks GROUP BY status")), depth, oldest
 
 

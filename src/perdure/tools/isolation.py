@@ -18,6 +18,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import msgspec
+
+from perdure.core.content import Content, from_stored, to_stored
 from perdure.core.errors import ConfigError
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import GRACE_S, MAX_LINE_BYTES, supervised
@@ -58,7 +61,7 @@ def address_of(function: Function, tool: str) -> Address:
     return Address(tool, module, os.path.abspath(namespace["__file__"]), function.__qualname__)
 
 
-async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> str:
+async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Content:
     if _is_importing:  # each process would start the next
         raise ConfigError(
             f"Tool {address.tool} is isolated, but importing {address.file} runs it. "
@@ -86,7 +89,7 @@ async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> str:
         raise ToolError(message.strip(), transient=True, may_have_acted=True)
     if "error" in answer:
         raise ToolError(answer["error"], transient=answer["transient"], may_have_acted=answer["may_have_acted"])
-    return str(answer["result"])
+    return from_stored(Content, answer["result"])
 
 
 async def _read_answer(stream: asyncio.StreamReader) -> dict[str, Any] | None:
@@ -106,14 +109,14 @@ def serve(order: dict[str, Any]) -> None:
         sys.argv[:] = order["argv"]
         answer: dict[str, object]
         try:
-            answer = {"result": _run(order)}
+            answer = {"result": msgspec.to_builtins(_run(order), enc_hook=to_stored)}
         except BaseException as error:
             acted = may_have_acted(error) or isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
             answer = {"error": describe(error), "transient": is_transient(error), "may_have_acted": acted}
         answers.write(_ANSWER + json.dumps(answer).encode() + b"\n")
 
 
-def _run(order: dict[str, Any]) -> str:
+def _run(order: dict[str, Any]) -> Content:
     global _is_importing
     address = Address(*order["address"])
     _is_importing = True
@@ -141,12 +144,9 @@ def _import(address: Address) -> ModuleType:
 
 
 def _find(module: ModuleType, address: Address) -> Function:
-    from perdure.tools.tool import Tool  # which imports this module
-
     # The tool itself is looked for first: its function may be a wrapper that the module has no name for.
     for found in vars(module).values():
-        is_tool = isinstance(found, Tool) and found.isolated and found.name == address.tool
-        if is_tool and found.function.__qualname__ == address.function:
+        if getattr(type(found), "runs_isolated", None) and found.runs_isolated(address):
             return found.function  # type: ignore[no-any-return]
     try:
         function: Any = reduce(getattr, address.function.split("."), module)
@@ -155,4 +155,4 @@ def _find(module: ModuleType, address: Address) -> Function:
             f"Tool {address.tool} is isolated, but importing {address.file} does not define {address.function}. "
             'Define it at the top level, outside `if __name__ == "__main__":`.'
         ) from None
-    return function.function if isinstance(function, Tool) else function
+    return function.function if hasattr(type(function), "runs_isolated") else function  # type: ignore[no-any-return]

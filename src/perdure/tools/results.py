@@ -1,8 +1,10 @@
-"""Turns what a tool returns into text. The tool has acted by then, so nothing here may fail."""
+"""Turns what a tool returns into content. The tool has acted by then, so nothing here may fail."""
 
 import json
 from contextlib import suppress
 from enum import Enum
+
+from perdure.core.content import Content, Data
 
 
 class NotHappened(Enum):
@@ -16,9 +18,14 @@ NOT_HAPPENED = NotHappened.NOT_HAPPENED
 """What a reconcile hook returns when it is sure that the interrupted call did nothing."""
 
 
-def render(value: object) -> str:
-    if isinstance(value, str):
-        return str.__str__(value)  # a subclass, such as an enum, becomes a plain string
+def render(value: object) -> Content:
+    if isinstance(value, Content):
+        return value
+    # A subclass of str, such as an enum, becomes a plain string.
+    return Content(str.__str__(value) if isinstance(value, str) else Data(_as_json(value)))
+
+
+def _as_json(value: object) -> str:
     import pydantic_core
 
     with suppress(Exception):
@@ -28,7 +35,7 @@ def render(value: object) -> str:
     return json.dumps(_text(value))
 
 
-def render_finding(value: object) -> str | NotHappened | None:
+def render_finding(value: object) -> Content | NotHappened | None:
     """What a reconcile hook found. False could mean "not found" as well as a result, so it settles nothing."""
     if value is None or value is False:
         return None

@@ -170,7 +170,7 @@ def _model_of(fields: Mapping[str, tuple[Any, Any]]) -> tuple[type["pydantic.Bas
     from pydantic.json_schema import GenerateJsonSchema
 
     class Untitled(GenerateJsonSchema):
-        ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+        ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
 
         def field_title_should_be_set(self, schema: object) -> bool:
             return False  # a title repeats the name, at a cost in every request

@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
+from perdure.core.content import Content
 from perdure.core.durations import Duration, seconds
 from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
@@ -118,7 +119,7 @@ class Tool:
         except (Exception, SystemExit):  # a broken rule is no consent
             return True
 
-    def start(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[str]:
+    def start(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content]:
         """Begin a call. The future is done only when the work has really ended.
 
         Its `cancel()` asks the work to stop, and returns False where nothing can stop it, as on a thread.
@@ -131,11 +132,15 @@ class Tool:
         work = _start(self.function, True, arguments, ctx, render)
         return work if self._stoppable else unstoppable(work)
 
-    def start_reconcile(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[str | NotHappened | None]:
+    def start_reconcile(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content | NotHappened | None]:
         """Ask the reconcile hook, on the terms of `start`. Without a hook, the answer is None."""
         if self._reconciler is None:
             return on_loop(lambda: asyncio.sleep(0), render_finding)
         return _start(self._reconciler, self._reconciler.is_async, arguments, ctx, render_finding)
+
+    def runs_isolated(self, address: isolation.Address) -> bool:
+        """Whether this is the tool that an isolated call's process is looking for."""
+        return self._address is not None and (self.name, self._address.function) == (address.tool, address.function)
 
     def _hook(self, function: Function, role: str) -> Caller:
         return hook(function, f"The {role} of tool {self.name}", self.spec.schema["properties"])

@@ -5,7 +5,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from perdure.core.errors import ConfigError, missing_extra
-from perdure.runtime.run import Run
+from perdure.engines.frameworks.history import History
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
 
 class PydanticAI:
     name = "pydantic-ai"
+    state = History
 
     def __init__(
         self, agent: "AbstractAgent[Any, Any]", *, tools: Mapping[str, Mapping[str, Any]] | None = None, **options: Any
@@ -31,7 +35,7 @@ class PydanticAI:
     def options(self) -> dict[str, Any]:
         return {}
 
-    async def run(self, run: Run) -> Any:
+    async def run(self, run: BuiltInRun[History]) -> Any:
         from perdure.engines.frameworks.pydantic_hooks import run_agent
 
         return await run_agent(run, self._agent, self._tools, self._options)

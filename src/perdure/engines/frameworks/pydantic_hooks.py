@@ -1,7 +1,7 @@
 """The capability that takes a Pydantic AI agent's model requests and tool calls through the log."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,18 +9,24 @@ import pydantic_core
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse, TextPart, ToolReturn
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolReturn,
+)
 
-from perdure.core import events as e
 from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.messages import Usage
-from perdure.core.operations import OPEN
 from perdure.core.shapes import Json
-from perdure.core.text import one_line
-from perdure.engines.replay import Replay
-from perdure.runtime.calls.failures import PassingFailure
-from perdure.runtime.calls.replies import check_budget
-from perdure.runtime.run import Run
+from perdure.engines.frameworks.history import History
+from perdure.engines.replayed import OneAtATime, as_result
+from perdure.runtime.port import (
+    BuiltInRun,
+    PassingFailure,
+)
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.tool import Tool
 
@@ -29,29 +35,26 @@ _OUTPUT = "The output: "
 
 
 class _Journaled(AbstractCapability[Any]):
-    def __init__(self, replay: Replay, tools: Mapping[str, Mapping[str, Any]]) -> None:
-        self._replay = replay
+    def __init__(self, run: BuiltInRun[History], tools: Mapping[str, Mapping[str, Any]]) -> None:
+        self._run = run
+        self._in_turn = OneAtATime(run)
         self._tools = tools
 
     async def wrap_model_request(self, ctx: RunContext[Any], *, request_context: Any, handler: Any) -> ModelResponse:
-        run = self._replay.run
-        async with self._replay.step(("model", {"turn": ctx.run_step})) as [operation]:
-            if operation.status in OPEN:
-                check_budget(run.state)
-                try:
-                    reply = await run.interruptibly(lambda: handler(request_context))
-                except exceptions.ModelAPIError as error:
-                    passes = is_transient(error) or isinstance(error, exceptions.ModelConnectionError)
-                    raise (PassingFailure if passes else TaskFailed)("model_error", describe(error)) from error
-                data = ModelMessagesTypeAdapter.dump_json([reply]).decode()
-                run.stage(
-                    e.ModelReplied(reply.text or "", usage=_usage(run, reply)),
-                    e.ToolCallFinished(operation.id, e.Outcome.SUCCEEDED, data),
-                )
-                return reply  # type: ignore[no-any-return]
-        [recorded] = ModelMessagesTypeAdapter.validate_json(self._replay.result(operation))
-        assert isinstance(recorded, ModelResponse)
-        return recorded
+        fresh: list[ModelResponse] = []
+
+        async def ask() -> tuple[str, Usage, str]:
+            try:
+                fresh.append(reply := await handler(request_context))
+            except exceptions.ModelAPIError as error:
+                passes = is_transient(error) or isinstance(error, exceptions.ModelConnectionError)
+                raise (PassingFailure if passes else TaskFailed)("model_error", describe(error)) from error
+            return reply.text or "", _usage(self._run, reply), ModelMessagesTypeAdapter.dump_json([reply]).decode()
+
+        record = await self._in_turn(lambda: self._run.own_model({"turn": ctx.run_step}, ask))
+        [reply] = fresh or ModelMessagesTypeAdapter.validate_json(record)
+        assert isinstance(reply, ModelResponse)
+        return reply
 
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
@@ -103,7 +106,7 @@ class _Journaled(AbstractCapability[Any]):
         if hook is not None:
             tool.reconcile(hook)
         try:
-            return await self._replay.call(name, tool, pydantic_core.to_jsonable_python(arguments))
+            return (await self._in_turn(lambda: self._run.call(tool, pydantic_core.to_jsonable_python(arguments)))).text
         except ToolError as error:
             if str(error) == _WANTS_APPROVAL:
                 raise exceptions.ApprovalRequired from None
@@ -119,39 +122,28 @@ class _Journaled(AbstractCapability[Any]):
 
 
 async def run_agent(
-    run: Run, agent: AbstractAgent[Any, Any], tools: Mapping[str, Mapping[str, Any]], options: Mapping[str, Any]
+    run: BuiltInRun[History],
+    agent: AbstractAgent[Any, Any],
+    tools: Mapping[str, Mapping[str, Any]],
+    options: Mapping[str, Any],
 ) -> Any:
-    async def code() -> object:
-        with agent.parallel_tool_call_execution_mode("sequential"):
-            result = await agent.run(
-                memory["prompt"], message_history=history, **{**options, "capabilities": capabilities}
-            )
-        said = ModelMessagesTypeAdapter.dump_python(result.new_messages(), mode="json")
-        run.stage(e.EngineNoted({f"messages {memory['round']}": said}))
-        return result.output
-
     _check_names(agent, tools)
-    before = dict(run.state.memory)
-    replay, memory = Replay(run), run.state.memory
-    if before and before["round"] != memory["round"] and (name := f"messages {before['round']}") not in memory:
-        run.stage(e.EngineNoted({name: _unfinished(run, before)}))
-    earlier = [message for number in range(1, memory["round"]) for message in memory.get(f"messages {number}", ())]
-    history = ModelMessagesTypeAdapter.validate_python(earlier)
-    capabilities = [_Journaled(replay, tools), *options.get("capabilities", ())]
-    return await replay.drive(code)
+    prompt, capabilities = run.prompt.text, [_Journaled(run, tools), *options.get("capabilities", ())]
+    with agent.parallel_tool_call_execution_mode("sequential"):
+        result = await agent.run(
+            prompt, message_history=list(_earlier(run.state)), **{**options, "capabilities": capabilities}
+        )
+    run.report(run.state.noting(ModelMessagesTypeAdapter.dump_python(result.new_messages(), mode="json")))
+    return as_result(result.output)
 
 
-def _unfinished(run: Run, memory: Json) -> Any:
-    """The messages that stand for a round which was cancelled, or forked in its middle."""
-    calls = [*run.state.inherited.values(), *run.state.operations.values()][memory["position"] :]
-    made = "".join(
-        f"\n{it.status}: {it.tool}({one_line(it.arguments, 500)}) -> {one_line(it.output or '', 2000)}"
-        for it in calls
-        if it.attempts
-    )
-    told = TextPart(f"I was stopped before I had finished. My calls until then:{made or ' none.'}")
-    asked = ModelRequest.user_text_prompt(memory["prompt"])
-    return ModelMessagesTypeAdapter.dump_python([asked, ModelResponse([told])], mode="json")
+def _earlier(history: History) -> Iterator[ModelMessage]:
+    for number in range(1, history.round):
+        if number in history.messages:
+            yield from ModelMessagesTypeAdapter.validate_python(history.messages[number])
+        else:
+            prompt, calls = history.unfinished[number]
+            yield from (ModelRequest.user_text_prompt(prompt), ModelResponse([TextPart(calls)]))
 
 
 def _check_names(agent: AbstractAgent[Any, Any], tools: Mapping[str, object]) -> None:
@@ -162,10 +154,10 @@ def _check_names(agent: AbstractAgent[Any, Any], tools: Mapping[str, object]) ->
             raise ConfigError(f"PydanticAI has options for a tool {name}, which the agent does not have.")
 
 
-def _usage(run: Run, reply: ModelResponse) -> Usage:
+def _usage(run: BuiltInRun[History], reply: ModelResponse) -> Usage:
     cost = None
     with suppress(LookupError, AssertionError):
         cost = float(reply.cost().total_price)
-    if cost is None and run.state.settings.max_cost_usd is not None:
+    if cost is None and run.task.settings.max_cost_usd is not None:
         raise TaskFailed("budget", f"The task has max_cost_usd, but the price of {reply.model_name} is unknown.")
     return Usage(reply.usage.input_tokens, reply.usage.output_tokens, cost)

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from perdure.core.errors import TaskFailed
 from perdure.core.events import NoteAdded, Outcome
-from perdure.core.operations import Operation, parse_arguments
+from perdure.core.journal import parse_arguments
 from perdure.core.state import State
-from perdure.engines.orchestrator.batches import SKIPPED
+from perdure.engines.orchestrator.state import MadeCall, batch_of, loop_of
 
 WINDOW = 10  # calls
 REPEATS = 3
@@ -15,38 +15,39 @@ MAX_FAILED_TURNS = 10
 MAX_NOTES = 3
 
 
-def warning(state: State, polling: Collection[str]) -> Iterator[NoteAdded]:
-    if state.answer is None and state.loop_notes < MAX_NOTES and (circle := _circle(state, polling)):
-        way = "call give_up_step, so that the work is planned anew" if state.stage == "step" else "say what stops you"
+def warning(task: State, polling: Collection[str]) -> Iterator[NoteAdded]:
+    loop = loop_of(task)
+    if loop.answer is None and loop.loop_notes < MAX_NOTES and (circle := _circle(task, polling)):
+        way = "call give_up_step, so that the work is planned anew" if loop.stage == "step" else "say what stops you"
         yield NoteAdded("loop", f"[LOOP] You are going in circles: {circle}. Change course, or {way}.")
 
 
-def check(state: State, polling: Collection[str]) -> None:
+def check(task: State, polling: Collection[str]) -> None:
     """Raise TaskFailed if warnings have not helped."""
-    if _failed_turns(state, polling) >= MAX_FAILED_TURNS:
+    if _failed_turns(task, polling) >= MAX_FAILED_TURNS:
         raise TaskFailed("loop", f"Every call has failed in {MAX_FAILED_TURNS} turns in a row.")
-    if state.loop_notes >= MAX_NOTES and (circle := _circle(state, polling)):
+    if loop_of(task).loop_notes >= MAX_NOTES and (circle := _circle(task, polling)):
         raise TaskFailed("loop", f"The model goes in circles after {MAX_NOTES} warnings: {circle}.")
 
 
-def _circle(state: State, polling: Collection[str]) -> str | None:
-    turns = state.recent_turns
+def _circle(task: State, polling: Collection[str]) -> str | None:
+    turns = loop_of(task).recent_turns
     if not turns:
         return None
-    if _failed_turns(state, polling) == FAILED_TURNS:
+    if _failed_turns(task, polling) == FAILED_TURNS:
         return f"every call has failed in {FAILED_TURNS} turns in a row"
-    calls = [it for _, batch in turns for it in batch if it.tool not in polling and it.output != SKIPPED][-WINDOW:]
-    if len({it.output for it in calls}) < len(calls) and (repeat := _repeat(calls)):
+    calls = [it for turn in turns for it in turn.calls.values() if it.tool not in polling][-WINDOW:]
+    if len({it.result for it in calls}) < len(calls) and (repeat := _repeat(calls)):
         return repeat
-    if len(turns) >= REPEATS and turns[-1][0].strip() and len({text.strip() for text, _ in turns[-REPEATS:]}) == 1:
-        earlier = [_identity(it) for _, batch in turns[: 1 - REPEATS] for it in batch]
-        later = [it for _, batch in turns[1 - REPEATS :] for it in batch]
+    if len(turns) >= REPEATS and turns[-1].text.strip() and len({turn.text.strip() for turn in turns[-REPEATS:]}) == 1:
+        earlier = [_identity(it) for turn in turns[: 1 - REPEATS] for it in turn.calls.values()]
+        later = [it for turn in turns[1 - REPEATS :] for it in turn.calls.values()]
         if all(it.tool not in polling and _identity(it) in earlier for it in later):
             return f"you have said the same thing {REPEATS} times, with no new result"
     return None
 
 
-def _repeat(calls: Sequence[Operation]) -> str | None:
+def _repeat(calls: Sequence[MadeCall]) -> str | None:
     seen = [_identity(call) for call in calls]
     for call, identity in zip(calls, seen, strict=True):
         if seen.count(identity) >= REPEATS:
@@ -57,12 +58,11 @@ def _repeat(calls: Sequence[Operation]) -> str | None:
     return None
 
 
-def _identity(call: Operation) -> tuple[object, ...]:
-    return call.tool, call.output, parse_arguments(call.arguments) or call.arguments
+def _identity(call: MadeCall) -> tuple[object, ...]:
+    return call.tool, call.result, parse_arguments(call.arguments) or call.arguments
 
 
-def _failed_turns(state: State, polling: Collection[str]) -> int:
-    has_failed = state.batch and all(
-        it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in state.batch
-    )
-    return state.failed_turns + 1 if has_failed else 0
+def _failed_turns(task: State, polling: Collection[str]) -> int:
+    batch = batch_of(task)
+    has_failed = batch and all(it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in batch)
+    return loop_of(task).failed_turns + 1 if has_failed else 0

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
+from perdure.core.content import Content
 from perdure.core.conversation import Entry, digest_of
 from perdure.core.errors import TaskFailed
 from perdure.core.events import ContextCompressed, Warned
@@ -13,8 +14,10 @@ from perdure.core.messages import Message, Turn, Usage, UserMessage
 from perdure.core.notes import task_state
 from perdure.core.state import State
 from perdure.core.text import head_and_tail, tokens_in
-from perdure.runtime.calls.replies import get_reply, request_for
-from perdure.runtime.run import Run
+from perdure.engines.orchestrator.state import LoopState, loop_of
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 KEPT_TURNS = 5
 # Shares of the window. Going well below the threshold makes compactions rare, and so keeps the prompt cache warm.
@@ -30,20 +33,20 @@ _SUMMARISE = (
 _log = logging.getLogger("perdure.task")
 
 
-async def make_room(run: Run, fixed: int, *, has_overflowed: bool) -> None:
+async def make_room(run: BuiltInRun[LoopState], fixed: int, *, has_overflowed: bool) -> None:
     """`fixed` is the estimate for the instructions and tools."""
-    state = run.state
-    conversation, limit = state.conversation, state.settings.max_context_tokens
-    before = _corrected(state, conversation.tokens + fixed)
+    task = run.task
+    conversation, limit = task.conversation, task.settings.max_context_tokens
+    before = _corrected(task, conversation.tokens + fixed)
     if before < conversation.window * THRESHOLD and not has_overflowed:
         return
     window = max(min(conversation.window, before) * 3 // 4, MIN_WINDOW) if has_overflowed else conversation.window
-    note, anchor = task_state(state), max(conversation.turns - KEPT_TURNS + 1, 1)
+    note, anchor = task_state(task), max(conversation.turns - KEPT_TURNS + 1, 1)
     old = [entry for entry in conversation.entries if entry.turn < anchor and entry.kind not in ("user", "state")]
     count = sum(entry.kind == "turn" for entry in old)
 
     def size(event: ContextCompressed) -> int:
-        return _corrected(state, conversation.compressed(event, note).tokens + fixed)
+        return _corrected(task, conversation.compressed(event, note).tokens + fixed)
 
     event = ContextCompressed("trim", anchor, count, window=window if has_overflowed else None)
     if old and size(event) > window * ENOUGH:
@@ -59,28 +62,28 @@ async def make_room(run: Run, fixed: int, *, has_overflowed: bool) -> None:
             f"and max_context_tokens is {limit:,}. Raise it, or give the task less.",
         )
     if after < before or has_overflowed:
-        await run.record(event)
+        run.report(event)
 
 
-def warning(state: State) -> Iterator[Warned]:
+def warning(task: State) -> Iterator[Warned]:
     """Some servers cut a prompt to their own window and say nothing. Only their count of its tokens tells."""
-    estimated, reported = state.token_counts
-    if not 0 < reported * 2 < estimated - 1000 or _DROPPED in state.warnings:
+    estimated, reported = loop_of(task).token_counts
+    if not 0 < reported * 2 < estimated - 1000 or _DROPPED in task.outline.warnings:
         return
-    characters = sum(len(_spelled(message)) for message in state.conversation.messages[:-1])
+    characters = sum(len(_spelled(message)) for message in task.conversation.messages[:-1])
     if reported * 7 < characters:  # no tokenizer packs ordinary text so tightly
         text = (
             f"The model's server read {reported:,} tokens of a prompt of about {estimated:,}, so it seems to drop the "
             "rest. Raise its window (for Ollama: OLLAMA_CONTEXT_LENGTH), or set max_context_tokens to match it."
         )
-        _log.warning("Task %s: %s", state.id, text, extra={"task": state.id})
+        _log.warning("Task %s: %s", task.id, text, extra={"task": task.id})
         yield Warned(_DROPPED, text)
 
 
-def _corrected(state: State, estimate: int) -> int:
+def _corrected(task: State, estimate: int) -> int:
     """What the provider has counted is taken at its count. The rest is never taken below the estimate."""
-    estimated, reported = state.token_counts
-    if not estimated or reported * 5 < estimated or _DROPPED in state.warnings:
+    estimated, reported = loop_of(task).token_counts
+    if not estimated or reported * 5 < estimated or _DROPPED in task.outline.warnings:
         return estimate
     rate = min(max(reported / estimated, 1), 4)
     return int(reported + (estimate - estimated) * rate if estimate >= estimated else estimate * rate)
@@ -94,16 +97,18 @@ def _squeezed(event: ContextCompressed, size: Callable[[ContextCompressed], int]
     return event
 
 
-async def _summarised(run: Run, event: ContextCompressed, old: Sequence[Entry], window: int) -> ContextCompressed:
-    state, length = run.state, int(window * DIGEST_SHARE * 2 / 3)
-    room = window * window // 2 // _corrected(state, window) if state.token_counts[0] < window else window // 2
+async def _summarised(
+    run: BuiltInRun[LoopState], event: ContextCompressed, old: Sequence[Entry], window: int
+) -> ContextCompressed:
+    task, length = run.task, int(window * DIGEST_SHARE * 2 / 3)
+    room = window * window // 2 // _corrected(task, window) if loop_of(task).token_counts[0] < window else window // 2
     turns = [entry for entry in old if entry.kind != "digest"]
     share = max((room - length) // max(len(turns), 1), 20)
     parts = [head_and_tail(_spelled(it.message), length if it.kind == "digest" else share) for it in old]
-    record = head_and_tail(f"The task: {state.title}\n\n" + "\n".join(parts), room)
-    request = request_for(state, _SUMMARISE.format(length // 2), [UserMessage(record)], (), tokens_in(record))
+    record = head_and_tail(f"The task: {task.title}\n\n" + "\n".join(parts), room)
+    request = run.request(_SUMMARISE.format(length // 2), [UserMessage(Content(record))], (), tokens_in(record))
     try:
-        reply = await get_reply(run, replace(request, number=None, thinking=None))
+        reply = await run.reply_to(replace(request, number=None, thinking=None), is_turn=False)
         text, usage = reply.text.strip(), reply.usage
     except TaskFailed:  # if the model is really down, the next request finds that out
         text, usage = "", Usage()

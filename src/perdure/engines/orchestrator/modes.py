@@ -12,16 +12,17 @@ from collections.abc import Callable, Iterator
 
 from perdure.core import events as e
 from perdure.core.errors import TaskFailed
-from perdure.core.events import Event, Outcome, Stage
-from perdure.core.operations import Request
+from perdure.core.events import Event, Outcome
 from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.engines.orchestrator import plans
-from perdure.runtime.calls.actions import Action
+from perdure.engines.orchestrator.state import WAYS_OUT, LoopState, batch_of, is_drafting, loop_of
+from perdure.runtime.port import (
+    Action,
+)
 
 MAX_CORRECTIONS = 3
-WAYS_OUT = ("try again", "skip", "stop")
 
 _DRAFT = (
     "[PLAN] Change nothing yet: only tools that read will run. Find out what you need, then call {}. "
@@ -42,102 +43,101 @@ _REVIEW = (
 _CUT_OFF = "Your reply was cut off at the output limit, so it does not count. Give a shorter one, or split the work."
 
 
-def advancing(state: State, now: float) -> Iterator[Event]:
+def advancing(task: State, now: float) -> Iterator[Event]:
     """Go from stage to stage until the model or a person has the next move, or the task has its answer."""
-    seq = 0
-    while state.seq != seq and not state.open_requests:
-        seq = state.seq
-        yield from _NEXT.get(state.stage, _stay)(state, now)
-    if state.cut_off and not state.batch:
+    seq, loop = 0, loop_of(task)
+    while task.seq != seq and not task.waits.open_requests:
+        seq = task.seq
+        yield from _NEXT.get(loop.stage, _stay)(task, loop, now)
+    if loop.is_cut_off and not loop.batch:
         yield e.NoteAdded("correction", _CUT_OFF)
-    if state.drafting != (state.status is Status.PLANNING):
-        yield e.Planning() if state.drafting else e.Running()
+    if is_drafting(task) != (task.status is Status.PLANNING):
+        yield e.Planning() if is_drafting(task) else e.Running()
 
 
-def check(state: State) -> None:
+def check(task: State) -> None:
     """Raise TaskFailed if the stage may take no further turn."""
-    if state.stage == "stopped":
-        raise TaskFailed(
-            "plan_failed", f"The plan was stopped. {_trouble(state).opened.text.partition(' What now?')[0]}"
-        )
-    if state.corrections > MAX_CORRECTIONS and state.drafting:
+    loop = loop_of(task)
+    if loop.stage == "stopped" and loop.trouble is not None:
+        raise TaskFailed("plan_failed", f"The plan was stopped. {loop.trouble.text.partition(' What now?')[0]}")
+    if loop.corrections > MAX_CORRECTIONS and is_drafting(task):
         raise TaskFailed("plan_failed", f"The model was asked {MAX_CORRECTIONS + 1} times, and proposed no plan.")
-    if state.corrections > MAX_CORRECTIONS:
+    if loop.corrections > MAX_CORRECTIONS:
         raise TaskFailed("model_error", "The model's replies keep being cut off. Raise its max_output_tokens.")
-    if state.stage_turns >= state.settings.max_iterations:
+    if loop.stage_turns >= task.settings.max_iterations:
         raise TaskFailed(
-            "max_iterations", f"The model took {state.stage_turns} turns (max_iterations) and did not finish."
+            "max_iterations", f"The model took {loop.stage_turns} turns (max_iterations) and did not finish."
         )
 
 
-def _stay(state: State, now: float) -> Iterator[Event]:
+def _stay(task: State, loop: LoopState, now: float) -> Iterator[Event]:
     yield from ()
 
 
-def _work(state: State, now: float) -> Iterator[Event]:
-    rounds, done = state.settings.reflection_rounds, state.stages["review"]
-    if state.drafting:
-        yield e.StageStarted("draft", _DRAFT.format(plans.proposer(state).name))
-    elif state.answer is not None and state.settings.mode == "reflect" and done < rounds:
+def _work(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    rounds, done = task.settings.reflection_rounds, loop.entered.get("review", 0)
+    if is_drafting(task):
+        yield e.StageStarted("draft", _DRAFT.format(plans.proposer(task).name))
+    elif loop.answer is not None and task.settings.mode == "reflect" and done < rounds:
         yield e.StageStarted("review", _REVIEW.format(done + 1, rounds))
 
 
-def _draft(state: State, now: float) -> Iterator[Event]:
-    if plan := plans.approved(state):
+def _draft(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    if plan := plans.approved(task):
         yield plan
-    elif state.answer is not None:
-        yield e.NoteAdded("correction", f"Text is no proposal. Call {plans.proposer(state).name}.")
+    elif loop.answer is not None:
+        yield e.NoteAdded("correction", f"Text is no proposal. Call {plans.proposer(task).name}.")
 
 
-def _between(state: State, now: float) -> Iterator[Event]:
-    number = next((number for number, step in enumerate(state.steps, 1) if step.status == "PENDING"), None)
+def _between(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    pending = (number for number, step in enumerate(task.outline.steps, 1) if step.status == "PENDING")
+    number = loop.step if loop.is_step_retried else next(pending, None)
     if number is not None:
-        yield _start(state, number)
-    elif state.criteria:
-        yield e.StageStarted("check", _CHECK.format("\n- ".join(state.criteria)))
+        yield _start(task, number)
+    elif loop.criteria:
+        yield e.StageStarted("check", _CHECK.format("\n- ".join(loop.criteria)))
     else:
         yield e.StageStarted("summary", _SUMMARY)
 
 
-def _step(state: State, now: float) -> Iterator[Event]:
-    number, why = state.step or 0, _reported(state, plans.give_up_step)
-    if state.answer is not None:
+def _step(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    number, why = loop.step, _reported(task, plans.give_up_step)
+    if loop.answer is not None:
         yield e.StepFinished(number, "DONE")
-    elif why or state.stage_turns >= state.settings.max_iterations:
-        why = (why or f"it was not done in {state.stage_turns} turns").rstrip(".")
+    elif why or loop.stage_turns >= task.settings.max_iterations:
+        why = (why or f"it was not done in {loop.stage_turns} turns").rstrip(".")
         yield e.StepFinished(number, "FAILED", why)
-        if state.stages["redraft"]:
-            yield from _stuck_on(state, now, f"Step {number} ({state.steps[number - 1].title}) failed: {why}.")
+        if loop.entered.get("redraft", 0):
+            yield from _stuck_on(task, now, f"Step {number} ({task.outline.steps[number - 1].title}) failed: {why}.")
         else:
             yield e.StageStarted("redraft", _REDRAFT.format(number, why))
 
 
-def _check(state: State, now: float) -> Iterator[Event]:
-    unmet = _reported(state, plans.report_unmet)
-    if state.answer is not None:
+def _check(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    unmet = _reported(task, plans.report_unmet)
+    if loop.answer is not None:
         yield e.StageStarted("summary", _SUMMARY)
-    elif unmet and state.stages["rework"]:
-        yield from _stuck_on(state, now, f"Acceptance criteria are still not met: {unmet.rstrip('.')}.")
+    elif unmet and loop.entered.get("rework", 0):
+        yield from _stuck_on(task, now, f"Acceptance criteria are still not met: {unmet.rstrip('.')}.")
     elif unmet:
         yield e.StageStarted("rework", _REWORK.format(unmet.rstrip(".")))
 
 
-def _rework(state: State, now: float) -> Iterator[Event]:
-    if state.answer is not None:
+def _rework(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    if loop.answer is not None:
         yield e.StageStarted("between")
 
 
-def _stuck_on(state: State, now: float, trouble: str) -> Iterator[Event]:
+def _stuck_on(task: State, now: float, trouble: str) -> Iterator[Event]:
     yield e.StageStarted("stuck")
-    yield opening(state, now, "recovery", f"{trouble} What now?", options=WAYS_OUT)
+    yield opening(task, now, "recovery", f"{trouble} What now?", options=WAYS_OUT)
 
 
-def _stuck(state: State, now: float) -> Iterator[Event]:
-    settled, number = _trouble(state).settled, state.step or 0
-    decision = settled.decision if settled else "expired"
-    is_step = state.steps[number - 1].status == "FAILED"
+def _stuck(task: State, loop: LoopState, now: float) -> Iterator[Event]:
+    decision, number = loop.way_out, loop.step
+    is_step = task.outline.steps[number - 1].status == "FAILED"
     if decision == "approve":
-        yield _start(state, number) if is_step else e.StageStarted("rework", _REWORK.format("those you reported"))
+        yield _start(task, number) if is_step else e.StageStarted("rework", _REWORK.format("those you reported"))
     elif decision == "answer" and is_step:
         yield e.StepFinished(number, "SKIPPED")
     elif decision == "answer":
@@ -146,19 +146,15 @@ def _stuck(state: State, now: float) -> Iterator[Event]:
         yield e.StageStarted("stopped")
 
 
-def _trouble(state: State) -> Request:
-    return next(each for each in reversed(state.requests.values()) if each.opened.options == WAYS_OUT)
+def _start(task: State, number: int) -> e.StepStarted:
+    return e.StepStarted(number, _STEP.format(number, task.outline.steps[number - 1].title))
 
 
-def _start(state: State, number: int) -> e.StepStarted:
-    return e.StepStarted(number, _STEP.format(number, state.steps[number - 1].title))
+def _reported(task: State, action: Action) -> str | None:
+    return next((it.text for it in batch_of(task) if it.tool == action.name and it.status is Outcome.SUCCEEDED), None)
 
 
-def _reported(state: State, action: Action) -> str | None:
-    return next((it.output for it in state.batch if it.tool == action.name and it.status is Outcome.SUCCEEDED), None)
-
-
-_NEXT: dict[Stage, Callable[[State, float], Iterator[Event]]] = {
+_NEXT: dict[str, Callable[[State, LoopState, float], Iterator[Event]]] = {
     "work": _work,
     "review": _work,
     "draft": _draft,

@@ -4,29 +4,31 @@ from collections.abc import Sequence
 from typing import Literal
 
 from perdure.core.events import PlanConfirmed
-from perdure.core.operations import Operation, parse_arguments
+from perdure.core.journal import parse_arguments
 from perdure.core.state import State
-from perdure.runtime.calls.actions import Action
-from perdure.runtime.run import Run
+from perdure.engines.orchestrator.state import batch_of, is_drafting, loop_of
+from perdure.runtime.port import (
+    Action,
+    ActionCall,
+)
 from perdure.tools.failures import ToolError
 
 MAX_STEPS = 100
 
 
 @Action
-def propose_plan(
-    run: Run, call: Operation, goal: str, steps: list[str], reasoning: str | None = None, risk: str | None = None
+async def propose_plan(
+    call: ActionCall, goal: str, steps: list[str], reasoning: str | None = None, risk: str | None = None
 ) -> str:
     """Propose a plan, and wait for a person to approve it. Each step is one piece of work, in plain words."""
     _check(goal, "steps", steps)
     parts = [_numbered(steps), reasoning and f"Reasoning: {reasoning}", risk and f"Risk: {risk}"]
-    return _propose(run, call, "plan", [f"Goal: {goal}", *parts])
+    return await _propose(call, "plan", [f"Goal: {goal}", *parts])
 
 
 @Action
-def propose_spec(
-    run: Run,
-    call: Operation,
+async def propose_spec(
+    call: ActionCall,
     goal: str,
     requirements: list[str],
     deliverables: list[str],
@@ -41,17 +43,17 @@ def propose_spec(
         _listed("Constraints", constraints),
         _listed("Acceptance criteria", acceptance_criteria),
     ]
-    return _propose(run, call, "spec", [f"Goal: {goal}", *parts])
+    return await _propose(call, "spec", [f"Goal: {goal}", *parts])
 
 
 @Action
-def give_up_step(run: Run, call: Operation, reason: str) -> str:
+async def give_up_step(call: ActionCall, reason: str) -> str:
     """Give up the current step, because it cannot be done as it was planned."""
     return reason.strip() or "no reason was given"
 
 
 @Action
-def report_unmet(run: Run, call: Operation, criteria: list[str]) -> str:
+async def report_unmet(call: ActionCall, criteria: list[str]) -> str:
     """Report the acceptance criteria that are not met, each with what is missing."""
     if not any(map(str.strip, criteria)):
         raise ToolError("No criterion was named. If all are met, say so in text.")
@@ -61,30 +63,31 @@ def report_unmet(run: Run, call: Operation, criteria: list[str]) -> str:
 ACTIONS = (propose_plan, propose_spec, give_up_step, report_unmet)
 
 
-def actions_at(state: State) -> list[Action]:
-    if state.drafting:
-        return [proposer(state)]
-    return {"step": [give_up_step], "check": [report_unmet]}.get(state.stage, [])
+def actions_at(task: State) -> list[Action]:
+    if is_drafting(task):
+        return [proposer(task)]
+    return {"step": [give_up_step], "check": [report_unmet]}.get(loop_of(task).stage, [])
 
 
-def proposer(state: State) -> Action:
-    return propose_spec if state.settings.mode == "spec" and state.goal is None else propose_plan
+def proposer(task: State) -> Action:
+    return propose_spec if task.settings.mode == "spec" and loop_of(task).goal is None else propose_plan
 
 
-def approved(state: State) -> PlanConfirmed | None:
+def approved(task: State) -> PlanConfirmed | None:
     """The latest turn's proposal, if a person has approved it."""
-    for call in reversed(state.batch):
-        decision = call.decision("plan") or call.decision("spec")
+    for call in reversed(batch_of(task)):
+        decision = task.decision(call, "plan") or task.decision(call, "spec")
         if decision is not None and decision.decision == "approve":
-            values = proposer(state).tool.validate(call.arguments).values
+            values = proposer(task).tool.validate(call.arguments).values
             steps = values.get("steps") or values["deliverables"]
             return PlanConfirmed(values["goal"], tuple(steps), tuple(values.get("acceptance_criteria") or ()))
     return None
 
 
-def _propose(run: Run, call: Operation, kind: Literal["plan", "spec"], parts: Sequence[str | None]) -> str:
-    if (decision := call.decision(kind)) is None:
-        run.ask(kind, "\n\n".join(filter(None, parts)), operation=call.id, arguments=parse_arguments(call.arguments))
+async def _propose(call: ActionCall, kind: Literal["plan", "spec"], parts: Sequence[str | None]) -> str:
+    decision = await call.ask(
+        kind, "\n\n".join(filter(None, parts)), arguments=parse_arguments(call.operation.arguments)
+    )
     if decision.decision == "approve":
         return f"The {kind} is approved." + (f" The person adds: {decision.text}" if decision.text else "")
     return f"The {kind} is not approved yet. Propose it again, with these changes: {decision.text}"

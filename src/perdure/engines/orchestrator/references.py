@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from perdure.core.operations import Operation, parse_arguments
+from perdure.core.journal import Operation, parse_arguments
 
 MAX_BYTES = 4096
 EXPLANATION = (
@@ -39,7 +39,7 @@ def flaw(batch: Sequence[Operation]) -> str | None:
 
 def filled(operation: Operation, batch: Sequence[Operation]) -> str:
     def output(number: int) -> str:
-        return (batch[number].output or "")[:MAX_BYTES].encode()[:MAX_BYTES].decode(errors="ignore")
+        return batch[number].text[:MAX_BYTES].encode()[:MAX_BYTES].decode(errors="ignore")
 
     if not needs(operation):
         return operation.arguments

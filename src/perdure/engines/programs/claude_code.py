@@ -11,9 +11,12 @@ from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.programs.claude_messages import SubAgents, blocks, fit
 from perdure.engines.programs.engine import Command, Program, strings
+from perdure.engines.programs.session import Session
 from perdure.engines.programs.talk import Talk, failure
 from perdure.models.prices import Tokens
-from perdure.runtime.run import Run
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 NEXT_TURN_S = 3  # by then, a turn that answers the end of a sub-agent has begun
 _FLAGS = (
@@ -39,7 +42,7 @@ class _ClaudeTalk(Talk):
     title = "Claude Code"
     advice = "Install it, or give its path: ClaudeCode(command=...)."
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
         self._agents = SubAgents()
         self._results: list[Json] = []
@@ -47,20 +50,21 @@ class _ClaudeTalk(Talk):
         self._counted: set[str] = set()
         self._model = ""
         # A follow-up's copy of a session begins with the totals of the original.
-        self._spent = Usage(*run.state.memory.get("spent", ())) if self.session else Usage()
+        self._spent = Usage(*run.state.spent) if self.session else Usage()
 
     @property
     def has_background_work(self) -> bool:
         return self._agents.are_working
 
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
-        options, state = self.options, self.run.state
+        options, state = self.options, self.run.task
         words = ["--resume", self.session, *["--fork-session"] * self.is_inherited] if self.session else []
         if not self.session or self.is_inherited:
             self.session = str(uuid.uuid4())
             words += ["--session-id", self.session]
             if not self.is_inherited:
-                await self.run.record(e.EngineNoted({"session": self.session, "owner": state.id}))
+                self.run.report(e.EngineNoted({"session": self.session, "owner": state.id}))
+                await self.calls.commit()
         flags = {
             "permission-mode": options["permission_mode"],
             "model": options["model"],
@@ -101,9 +105,7 @@ class _ClaudeTalk(Talk):
             case {"type": "user"}:
                 for block in blocks(message):
                     if block.get("type") == "tool_result":
-                        self.journal.finished(
-                            block["tool_use_id"], _text_of(block), is_error=bool(block.get("is_error"))
-                        )
+                        self.calls.finished(block["tool_use_id"], _text_of(block), is_error=bool(block.get("is_error")))
             case {"type": "control_request", "request_id": name, "request": dict(request)}:
                 self.aside(self._respond(name, request))
             case {"type": "system", "state": "idle"} if self._is_done:
@@ -146,7 +148,7 @@ class _ClaudeTalk(Talk):
     def _confirm(self) -> None:
         if self.is_inherited:  # only now is there a copy of the session to come back to
             self.is_inherited = False
-            self.run.stage(e.EngineNoted({"session": self.session, "owner": self.run.state.id}))
+            self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
         self.confirm()
 
     async def _reply(self, message: Json, is_main: bool) -> None:
@@ -156,7 +158,7 @@ class _ClaudeTalk(Talk):
         self._confirm()
         for block in blocks(message):
             if block.get("type") == "text" and is_main:
-                self.journal.said(block["text"])
+                self.calls.said(block["text"])
             elif block.get("type") == "tool_use":
                 self._add(block["id"], block["name"], block["input"])
         if (usage := reply.get("usage")) and reply["id"] not in self._counted:  # each block repeats it
@@ -167,7 +169,7 @@ class _ClaudeTalk(Talk):
 
     async def _use(self, tokens: Tokens) -> None:
         if self._model:
-            self._spend(await self.journal.used(self._model, "anthropic", tokens))
+            self._spend(await self.calls.used(self._model, "anthropic", tokens))
 
     def _top_up(self, result: Json) -> None:
         """A result has the session's totals, with what the stream does not show. A killed process's are lost."""
@@ -180,15 +182,15 @@ class _ClaudeTalk(Talk):
             max(sum(it["outputTokens"] for it in models) - spent.output_tokens, 0),
             max((result.get("total_cost_usd") or 0) - (spent.cost_usd or 0), 0),
         )
-        self.run.stage(e.UsageAdded(more))
+        self.run.report(e.UsageAdded(more))
         self._spend(more)
 
     def _spend(self, usage: Usage) -> None:
         self._spent = spent = self._spent + usage
-        self.run.stage(e.EngineNoted({"spent": [spent.input_tokens, spent.output_tokens, spent.cost_usd]}))
+        self.run.report(e.EngineNoted({"spent": [spent.input_tokens, spent.output_tokens, spent.cost_usd]}))
 
     def _add(self, call: str, tool: str, given: Json) -> None:
-        self.journal.add(call, tool, _essence(tool, given), Effect.READ if tool in _READS else Effect.UNSAFE)
+        self.calls.add(call, tool, _essence(tool, given), Effect.READ if tool in _READS else Effect.UNSAFE)
 
     async def _respond(self, name: str, request: Json) -> None:
         match request:
@@ -196,7 +198,7 @@ class _ClaudeTalk(Talk):
                 self._add(call, tool, given)
                 if text := await self.steering():  # only here is it sure to be in mid-turn
                     self._say(text)
-                refusal = await self.journal.admit(call)
+                refusal = await self.calls.admit(call)
                 denial = {
                     "hookEventName": "PreToolUse",
                     "permissionDecision": "deny",
@@ -213,13 +215,13 @@ class _ClaudeTalk(Talk):
     async def _permission(self, call: str, tool: str, given: Json) -> Json:
         if tool == "AskUserQuestion":
             answers = {
-                it["question"]: await self.journal.answer(
+                it["question"]: await self.calls.answer(
                     call, it["question"], [one["label"] for one in it.get("options", ())]
                 )
                 for it in given["questions"]
             }
             return {"behavior": "allow", "updatedInput": given | {"answers": answers}}
-        refusal = await self.journal.admit(call, f"Run {tool}?", _essence(tool, given))
+        refusal = await self.calls.admit(call, f"Run {tool}?", _essence(tool, given))
         return {"behavior": "deny", "message": refusal} if refusal else {"behavior": "allow", "updatedInput": given}
 
     def _say(self, text: str) -> None:

@@ -10,10 +10,12 @@ from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
 from perdure.core.shapes import Json
 from perdure.engines.programs.engine import Command, Program, strings
+from perdure.engines.programs.session import Session
 from perdure.engines.programs.talk import Talk, failure
 from perdure.models.prices import Tokens
-from perdure.runtime.calls.replies import check_budget
-from perdure.runtime.run import Run
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 # The items that are calls: their effect, and the fields that are their arguments.
 _CALLS = {
@@ -43,7 +45,7 @@ class _CodexTalk(Talk):
     title = "Codex"
     advice = "Install it, or give its path: Codex(command=...)."
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
         self._turn: str | None = None
         self._ending: Json | None = None
@@ -80,8 +82,8 @@ class _CodexTalk(Talk):
             self.run.stream(params["delta"])
         elif method == "turn/started" and is_root:
             self._turn = params["turn"]["id"]
-        elif method == "error" and is_root and params.get("willRetry") and self.run.log.end_stream():
-            self.run.stage(e.FailureHandled("Codex", params["error"]["message"], "retry"))
+        elif method == "error" and is_root and params.get("willRetry") and self.calls.end_stream():
+            self.run.report(e.FailureHandled("Codex", params["error"]["message"], "retry"))
         elif method == "turn/completed" and is_root:
             self._ending = params["turn"]
             self.hang_up()
@@ -105,7 +107,8 @@ class _CodexTalk(Talk):
             self._open_thread()
         elif method.startswith("thread/") and result:
             self.session, self._model = result["thread"]["id"], result.get("model") or ""
-            await self.run.record(e.EngineNoted({"session": self.session, "owner": self.run.state.id}))
+            self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
+            await self.calls.commit()
             self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.news()}])
 
     def _open_thread(self) -> None:
@@ -116,7 +119,7 @@ class _CodexTalk(Talk):
             "approvalPolicy": self.options["approval_policy"],
             "approvalsReviewer": "user",
             "model": self.options["model"],
-            "developerInstructions": self.run.state.settings.instructions or None,
+            "developerInstructions": self.run.task.settings.instructions or None,
         }
         if self.session is None:
             self._request("thread/start", **settings)
@@ -129,19 +132,19 @@ class _CodexTalk(Talk):
         if kind != "userMessage" and self._steered_from is None:
             self.confirm()
         if kind in ("agentMessage", "plan") and is_over and is_root:
-            self.journal.said(item["text"])
+            self.calls.said(item["text"])
             questions = item.get("questions") or () if item.get("delivery") == "async" else ()
             for question in questions:
-                self.journal.ask_meanwhile(question["title"], question.get("options") or ())
+                self.calls.ask_meanwhile(question["title"], question.get("options") or ())
             self._answer = self._answer if questions else item["text"]
         elif kind in _CALLS:
             effect, fields = _CALLS[kind]
-            self.journal.add(call, kind, {name: item.get(name) for name in fields}, effect)
+            self.calls.add(call, kind, {name: item.get(name) for name in fields}, effect)
             if is_over:
                 is_error = item.get("status") in ("failed", "declined")
-                return self.journal.finished(call, _output_of(item), is_error=is_error)
-            self.journal.started(call)
-            check_budget(self.run.state)
+                return self.calls.finished(call, _output_of(item), is_error=is_error)
+            self.calls.started(call)
+            self.run.check_budget()
             if self._steered_from is None:
                 await self._steer()
 
@@ -158,7 +161,7 @@ class _CodexTalk(Talk):
             self._totals[thread], last = usage["total"], usage["last"]
             cache = (last.get(name) or 0 for name in ("cachedInputTokens", "cacheWriteInputTokens"))
             tokens = Tokens(last["inputTokens"], last["outputTokens"], *cache)
-            await self.journal.used(self._model, "openai", tokens)
+            await self.calls.used(self._model, "openai", tokens)
 
     async def _respond(self, name: object, method: str, params: Json, is_root: bool) -> None:
         call, result = params.get("itemId") or f"request-{name}", dict[str, object]()
@@ -180,23 +183,23 @@ class _CodexTalk(Talk):
         )
 
     async def _approved(self, call: str, method: str, shown: Json, params: Json) -> bool:
-        is_item = call in self.journal
-        self.journal.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALLS else Effect.READ)
-        shown = json.loads(self.journal.operation(call).arguments) | shown
-        refusal = await self.journal.admit(call, f"Allow this {kind}? {params.get('reason') or ''}".strip(), shown)
+        is_item = call in self.calls
+        self.calls.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALLS else Effect.READ)
+        shown = json.loads(self.calls.operation(call).arguments) | shown
+        refusal = await self.calls.admit(call, f"Allow this {kind}? {params.get('reason') or ''}".strip(), shown)
         if not is_item and kind not in _CALLS:
-            self.journal.finished(call, "Granted.", is_error=False)
+            self.calls.finished(call, "Granted.", is_error=False)
         return refusal is None
 
     async def _answers(self, call: str, questions: Sequence[Json], is_root: bool) -> Json:
         """A sub-agent's question is not the task's, and a secret must not reach the log."""
         answers = dict.fromkeys((it["id"] for it in questions), _NO_ANSWER)
         if asked := [it for it in questions if is_root and not it.get("isSecret")]:
-            self.journal.add(call, "request_user_input", {"questions": [it["question"] for it in asked]}, Effect.READ)
+            self.calls.add(call, "request_user_input", {"questions": [it["question"] for it in asked]}, Effect.READ)
             for it in asked:
                 options = [option["label"] for option in it.get("options") or ()]
-                answers[it["id"]] = await self.journal.answer(call, it["question"], options)
-            self.journal.finished(call, "\n".join(answers.values()), is_error=False)
+                answers[it["id"]] = await self.calls.answer(call, it["question"], options)
+            self.calls.finished(call, "\n".join(answers.values()), is_error=False)
         return {name: {"answers": [text]} for name, text in answers.items()}
 
     def _request(self, method: str, **params: object) -> None:

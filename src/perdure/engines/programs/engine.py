@@ -7,14 +7,16 @@ from typing import Any, ClassVar
 from perdure.core import events as e
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
-from perdure.core.notes import finished_calls, resume_note
+from perdure.core.events import Outcome
+from perdure.core.notes import latest_calls, resume_note
 from perdure.core.state import State
+from perdure.core.text import one_line
 from perdure.core.transitions import delivering
-from perdure.engines.programs import journal
+from perdure.engines.programs.session import Session
 from perdure.engines.programs.talk import Talk
-from perdure.runtime.calls.replies import check_budget
-from perdure.runtime.log.task_log import Stopped
-from perdure.runtime.run import Run
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 Command = str | os.PathLike[str] | Sequence[str]
 
@@ -22,6 +24,7 @@ Command = str | os.PathLike[str] | Sequence[str]
 class Program:
     name: ClassVar[str]
     _talk: ClassVar[type[Talk]]
+    state = Session
 
     def __init__(self, command: Command, timeout: Duration, patience: Duration, **options: Any) -> None:
         words = [command] if isinstance(command, str | os.PathLike) else command
@@ -36,15 +39,22 @@ class Program:
     def options(self) -> dict[str, Any]:
         return self._options
 
-    async def run(self, run: Run) -> str:
-        await run.decide(_taking_up)
-        if (answer := run.state.memory.get("answer")) is None:
-            check_budget(run.state)
-            answer = await self._talk(run).hold()
-            await run.record(*journal.dropped(run.state), e.EngineNoted({"answer": answer}))
-        if run.state.open_requests or _has_unread_message(run.state):
-            raise Stopped
-        return str(answer)
+    async def run(self, run: BuiltInRun[Session]) -> str:
+        await run.wait_for_people()
+        calls = run.reported_calls()
+        calls.cut_off("its program was lost", ended=False)
+        await run.decide(lambda task: _taking_up(task, run.state))
+        if (answer := run.state.answer) is None:
+            run.check_budget()
+            async with run.supervising():
+                answer = await self._talk(run).hold()
+                calls.drop_unused()
+                run.report(e.EngineNoted({"answer": answer}, position=run.task.journal.total))
+                await calls.commit()
+        await run.wait_for_people()
+        if _has_unread_message(run.task, run.state):
+            await run.stop()
+        return answer
 
 
 def strings(given: object, setting: str) -> list[str]:
@@ -53,16 +63,28 @@ def strings(given: object, setting: str) -> list[str]:
     return list(given)
 
 
-def _taking_up(state: State) -> Iterator[e.Event]:
-    memory = state.memory
-    yield from journal.cut_off(state, "its program was lost", ended=False)
-    if memory.get("answer") is None and memory.get("told"):
-        note = resume_note(state, "You were stopped, and so was all that you had running in the background.")
-        yield e.NoteAdded("resume", "\n".join([note.text, *finished_calls(state), *journal.decisions(state)]))
-    yield from delivering(state, answer_has_ended=memory.get("answer") is not None and not _has_unread_message(state))
-    if memory.get("answer") is not None and _has_unread_message(state):
+def _taking_up(task: State, session: Session) -> Iterator[e.Event]:
+    if session.answer is None and session.told:
+        note = resume_note(task, "You were stopped, and so was all that you had running in the background.")
+        yield e.NoteAdded("resume", "\n".join([note.text, *_meanwhile(task)]))
+    yield from delivering(task, answer_has_ended=session.answer is not None and not _has_unread_message(task, session))
+    if session.answer is not None and _has_unread_message(task, session):
         yield e.EngineNoted({"answer": None})
 
 
-def _has_unread_message(state: State) -> bool:
-    return any(entry.kind == "user" for entry in state.conversation.entries[state.memory.get("told", 0) :])
+def _meanwhile(task: State) -> Iterator[str]:
+    """What the program's own record may lack: the calls that finished, and what people decided while it was gone."""
+    calls = [task.operation(step.operation) for step in task.steps.recorded if step.position >= task.journal.inherited]
+    if done := [each for each in calls if each.status is Outcome.SUCCEEDED]:
+        yield f"The latest calls that succeeded: {latest_calls(done)}"
+    for operation in task.journal.with_status(Outcome.NOT_STARTED):
+        yield f"This call did not run: {operation.tool}({one_line(operation.arguments, 2000)})"
+        for request in task.requests_of(operation):
+            if settled := request.settled:
+                ways = {"approve": "It is approved: make exactly the same call again.", "answer": "The answer:"}
+                how = ways.get(settled.decision, f"A person's decision: {settled.decision.replace('_', ' ')}.")
+                yield f"{request.opened.text} {how} {settled.text or ''}"
+
+
+def _has_unread_message(task: State, session: Session) -> bool:
+    return any(entry.kind == "user" for entry in task.conversation.entries[session.told :])

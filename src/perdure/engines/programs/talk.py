@@ -18,11 +18,12 @@ from perdure.core.shapes import Json
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.transitions import delivering
-from perdure.engines.programs.journal import Journal, cut_off
+from perdure.engines.programs.session import Session
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised
-from perdure.runtime.log.task_log import Stopped
-from perdure.runtime.run import Run
+from perdure.runtime.port import (
+    BuiltInRun,
+)
 
 SILENT_S = 60
 TICK_S = 0.1
@@ -32,19 +33,17 @@ _WITHHELD = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")  # the last tells Clau
 
 
 class Talk(ABC):
-    """The log's memory holds `session`, its `owner` task, and `told`: how much of the conversation it has had."""
-
     title: ClassVar[str]
     advice: ClassVar[str]  # for a program that is missing
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: BuiltInRun[Session]) -> None:
         self.run = run
-        self.options = run.state.settings.engine_options
-        self.journal = Journal(run)
+        self.options = run.task.settings.engine_options
+        self.calls = run.reported_calls()
         # A session that was never heard from may not exist, and has done nothing.
-        self.session: str | None = run.state.memory.get("session") if run.state.memory.get("told") else None
-        self.is_inherited = self.session is not None and run.state.memory["owner"] != run.state.id
-        self.told: int = run.state.memory.get("told", 0)
+        self.session: str | None = run.state.session if run.state.told else None
+        self.is_inherited = self.session is not None and run.state.owner != run.task.id
+        self.told: int = run.state.told
         self._has_spoken = False
         self._hung_up_at = math.inf
         self._aside: set[asyncio.Task[None]] = set()
@@ -86,7 +85,7 @@ class Talk(ABC):
                             env=env | dict(variables),
                             stdin=True,
                             holds_stdin=True,
-                            hold_fds=run.shared.hold_fds,
+                            hold_fds=self.calls.hold_fds,
                         )
                     )
                 except OSError as error:
@@ -100,8 +99,7 @@ class Talk(ABC):
             tail = mask(re.sub(r"\x1b\[[\d;]*m", "", str(errors))).strip()[-1500:]
             raise TaskFailed(failed.reason, failed.error + f" Its standard error ends: {tail}" * bool(tail)) from None
         finally:
-            if not run.log.is_lost:
-                run.stage(*cut_off(run.state, f"{self.title} was ended while it ran", ended=True))
+            self.calls.cut_off(f"{self.title} was ended while it ran", ended=True)
 
     def send(self, message: Json) -> None:
         if self._hung_up_at == math.inf and not self._process.stdin.is_closing():
@@ -118,18 +116,18 @@ class Talk(ABC):
 
     def news(self) -> str:
         """What the program has not been sent yet."""
-        entries = self.run.state.conversation.entries
+        entries = self.run.task.conversation.entries
         fresh, self.told = entries[self.told :], len(entries)
         return "\n\n".join(entry.message.text for entry in fresh if entry.kind in ("user", "note"))
 
     async def steering(self) -> str:
-        await self.run.log.commit(lambda state: delivering(state, answer_has_ended=False))
+        await self.calls.commit(lambda state: delivering(state, answer_has_ended=False))
         return self.news()
 
     def confirm(self) -> None:
         """The program has shown that it has all that it was sent."""
-        if self.run.state.memory.get("told") != self.told:
-            self.run.stage(e.EngineNoted({"told": self.told}))
+        if self.run.state.told != self.told:
+            self.run.report(e.EngineNoted({"told": self.told}))
 
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")
@@ -140,17 +138,16 @@ class Talk(ABC):
         reading, began, working_at = asyncio.create_task(self._read()), clock(), clock()
         try:
             while not reading.done():
-                await run.wait(run.must_abort, reading, TICK_S)
+                await self.calls.until(self.calls.must_abort, reading, TICK_S)
                 for done in [work for work in self._aside if work.done()]:
                     self._aside.remove(done)
                     done.result()
-                await run.log.commit(self._waiting)
-                run.notify()
+                await self.calls.commit(self._waiting)
                 working_at = working_at if self._must_leave() else clock()
-                if run.must_abort() or (
-                    self._must_leave() and not (self.journal.is_acting and clock() - working_at < FINISH_S)
+                if self.calls.must_abort() or (
+                    self._must_leave() and not (self.calls.is_acting and clock() - working_at < FINISH_S)
                 ):
-                    raise Stopped
+                    self.calls.stop()
                 if clock() - self._hung_up_at > EXIT_S:  # it waits for a command that it left in the background
                     return
                 if not self._has_spoken and clock() - began > SILENT_S:
@@ -164,7 +161,7 @@ class Talk(ABC):
             for work in (reading, *self._aside):
                 work.cancel()
             await asyncio.gather(reading, *self._aside, return_exceptions=True)
-            if is_cancelled := run.state.status is Status.CANCELLING:
+            if is_cancelled := run.task.status is Status.CANCELLING:
                 self.interrupt()
             if is_cancelled or not reading.cancelled():
                 self.hang_up()
@@ -172,15 +169,15 @@ class Talk(ABC):
                     await asyncio.wait_for(self._process.wait(), EXIT_S)
 
     def _must_leave(self) -> bool:
-        run, state = self.run, self.run.state
+        run, state = self.run, self.run.task
         if state.status is not Status.WAITING_USER:
-            return run.must_stop()
-        has_waited = run.now() - state.status_since > self.options["patience"]
-        return run.is_leaving or (has_waited and not self.has_background_work)
+            return self.calls.must_stop()
+        has_waited = run.now() - state.lifecycle.status_since > self.options["patience"]
+        return self.calls.is_leaving or (has_waited and not self.has_background_work)
 
     def _waiting(self, state: State) -> Iterator[e.Event]:
-        kinds = {request.opened.is_async for request in state.open_requests.values()}
-        if kinds == {False} and not self.journal.is_acting and not self.run.must_stop():
+        kinds = {request.opened.is_async for request in state.waits.unanswered()}
+        if kinds == {False} and not self.calls.is_acting and not self.calls.must_stop():
             yield e.WaitingUser()
 
     async def _read(self) -> None:
@@ -201,8 +198,7 @@ class Talk(ABC):
                 self._has_spoken = True
                 with suppress(KeyError, TypeError, AttributeError):  # a known type in a shape that we do not know
                     await self.hear(message, len(line))
-                if self.run.log.pending:
-                    await self.run.log.commit()
+                await self.calls.commit()
 
 
 def failure(text: str) -> TaskFailed:

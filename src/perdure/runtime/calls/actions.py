@@ -1,55 +1,86 @@
-"""Tools that act on the task itself and not on the world. Each only reads and adds to the log, so a repeat is safe."""
+"""Actions: tools that act on the task itself and not on the world, such as asking a person or sleeping.
 
-from collections.abc import Callable
+An action only reads and adds to the log, so it is simply run again after every wait, and has no intent to record.
+"""
+
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import Any
 
+from perdure.core import events as e
+from perdure.core.content import Content
 from perdure.core.durations import seconds
 from perdure.core.errors import ConfigError
-from perdure.core.events import EngineNoted, Outcome, RequestSettled, ToolCallFinished
+from perdure.core.journal import Operation, failed, succeeded
 from perdure.core.moments import timestamp
-from perdure.core.operations import Operation
+from perdure.core.requests import opening
+from perdure.core.state import State
 from perdure.core.text import head_within
 from perdure.core.views import iso
-from perdure.runtime.run import Run
+from perdure.runtime.hold import Hold
+from perdure.runtime.log import history
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import Arguments, Tool, tool
 
 MAX_OPTIONS = 20
 
 
-class Action:
-    """A function of the run, its own call and the model's arguments. It is called again after every wait."""
+class ActionCall:
+    """What an action is told about the call that it serves."""
 
-    def __init__(self, function: Callable[..., str]) -> None:
+    def __init__(self, hold: Hold, operation: str) -> None:
+        self._hold = hold
+        self._id = operation
+
+    @property
+    def task(self) -> State:
+        return self._hold.state
+
+    @property
+    def operation(self) -> Operation:
+        return self.task.operation(self._id)
+
+    async def ask(self, kind: e.RequestKind, text: str, **fields: Any) -> e.RequestSettled:
+        """A person's decision. The call asks only once, however often it is run."""
+        if not self.operation.requests:
+            self._hold.add(opening(self.task, self._hold.now(), kind, text, operation=self._id, **fields))
+        await self._hold.wait_for(e.Wait("person", request=self.operation.requests[-1]))
+        decision = self.task.decision(self.operation, kind)
+        assert decision is not None
+        return decision
+
+
+class Action:
+    """Decorates an async function that takes an ActionCall, and then the model's arguments."""
+
+    def __init__(self, function: Callable[..., Awaitable[str]]) -> None:
         self.name = function.__name__
         self._function = function
 
     @cached_property
     def tool(self) -> Tool:
         """For its schema and its validation."""
-        return tool(partial(self._function, run=None, call=None), effect="read")
+        return tool(partial(self._function, call=None), effect="read")
 
-    def perform(self, run: Run, operation: Operation, arguments: Arguments) -> None:
+    async def perform(self, hold: Hold, operation: str, arguments: Arguments) -> None:
         try:
-            outcome, output = Outcome.SUCCEEDED, self._function(run=run, call=operation, **arguments.values)
+            output = await self._function(call=ActionCall(hold, operation), **arguments.values)
         except ToolError as error:
-            outcome, output = Outcome.FAILED, str(error)
-        run.stage(ToolCallFinished(operation.id, outcome, output))
+            hold.add(failed(operation, str(error)))
+        else:
+            hold.add(succeeded(operation, Content(output)))
 
 
 @Action
-def ask_user(run: Run, call: Operation, question: str, options: list[str] | None = None) -> str:
+async def ask_user(call: ActionCall, question: str, options: list[str] | None = None) -> str:
     """Ask the person who gave you the task, and wait for the answer. Use it only for what you cannot find out."""
-    if (decision := call.decision("question")) is not None:
-        return answer_in(decision)
     if not question.strip() or len(options or ()) > MAX_OPTIONS:
         raise ToolError(f"Nobody was asked. Give a question, and {MAX_OPTIONS} options at most.")
     shown: dict[str, Any] = {"question": question, **({"options": options} if options else {})}
-    run.ask("question", question, options=tuple(options or ()), operation=call.id, arguments=shown)
+    return answer_in(await call.ask("question", question, options=tuple(options or ()), arguments=shown))
 
 
-def answer_in(decision: RequestSettled) -> str:
+def answer_in(decision: e.RequestSettled) -> str:
     if decision.decision == "expired":
         raise ToolError("Nobody answered before the question's deadline. Do not take that as a yes.")
     if decision.decision == "reject":
@@ -58,37 +89,38 @@ def answer_in(decision: RequestSettled) -> str:
 
 
 @Action
-def sleep(run: Run, call: Operation, duration: str | None = None, until: str | None = None) -> str:
+async def sleep(call: ActionCall, duration: str | None = None, until: str | None = None) -> str:
     """Wait, at no cost: for a duration such as 90s, 2h or 3d, or until an ISO 8601 time. A message may wake you."""
-    state, now = run.state, run.now()
-    sleeper, wake_at, heard = state.memory.get("sleep") or (None, 0, 0)
-    if sleeper != call.id:
+    hold, now = call._hold, call._hold.now()
+    if (wait := call.operation.wait) is None:
         if bool(duration) == bool(until):
             raise ToolError("Give either a duration or until.")
         try:
             wake_at = now + seconds(duration, "duration") if duration else timestamp(until or "", now, "until")
         except ConfigError as error:
             raise ToolError(f"{error} It is now {iso(now)}.") from None
-        heard = heard if str(sleeper).startswith(state.id) else 0
-        run.stage(EngineNoted({"sleep": [call.id, wake_at, heard]}))
-    if state.is_steered(heard):
-        run.stage(EngineNoted({"sleep": [call.id, wake_at, state.messages_sent]}))  # a message wakes once
-        return f"A message woke you early. It is now {iso(now)}."
-    if wake_at > now:
-        run.park(wake_at, "it sleeps", wakes_after=heard)
-    return f"It is now {iso(now)}."
+        wait = e.Wait("time", until=wake_at, wakes_after=call.task.waits.woken_by)
+        hold.add(e.WaitOpened(call.operation.id, wait))
+    await hold.wait_for(wait)
+    if not (waits := call.task.waits).is_steered(wait.wakes_after or 0):
+        return f"It is now {iso(hold.now())}."
+    # The message stays queued until the engine reads it, and must not end the next sleep too.
+    hold.add(e.WaitOpened(call.operation.id, e.Wait("time", until=wait.until, wakes_after=waits.messages_sent)))
+    return f"A message woke you early. It is now {iso(hold.now())}."
 
 
 @Action
-def read_result(run: Run, call: Operation, operation: str, offset: int = 0) -> str:
+async def read_result(call: ActionCall, operation: str, offset: int = 0) -> str:
     """Read on in a result that was cut, one page at a time."""
-    try:
-        output = run.state.find(operation.strip()).output or ""
-    except KeyError:
-        raise ToolError(f"There is no operation {operation}. Copy its id from the place of the cut.") from None
+    journal = call.task.journal
+    if operation.strip() not in journal.operations and len(journal.operations) < journal.total:
+        journal = (await history.load(call._hold.log.store, call.task.id, history.Reading(is_whole=True))).state.journal
+    if (found := journal.operations.get(operation.strip())) is None:
+        raise ToolError(f"There is no operation {operation}. Copy its id from the place of the cut.")
+    output = found.text
     if not 0 <= offset < len(output):
         raise ToolError(f"That result has {len(output)} characters, so the offset must be below that.")
-    tokens = max(run.state.conversation.result_tokens - 60, 20)
+    tokens = max(call.task.conversation.result_tokens - 60, 20)
     page = head_within(output[offset : offset + tokens * 4], tokens)
     end = offset + len(page)
     return (

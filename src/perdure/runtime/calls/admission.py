@@ -2,16 +2,45 @@
 
 import asyncio
 from contextlib import suppress
-from itertools import chain
 
-from perdure.core.events import Outcome, RequestOpened, RequestSettled, ToolCallFinished
-from perdure.core.operations import Operation, parse_arguments
+from perdure.core.content import Content
+from perdure.core.effects import Effect
+from perdure.core.events import Outcome, RequestOpened, RequestSettled, ToolCallFinished, Wait
+from perdure.core.journal import Operation, failed, given_up, parse_arguments
 from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.text import one_line
+from perdure.runtime.hold import Hold
 from perdure.tools.tool import Arguments, BadArguments, Tool
 
 LATE_RESULT = "the call's own result"  # stands where a person's name would
+
+
+async def admit(hold: Hold, name: str, tool: Tool, arguments: Arguments) -> ToolCallFinished | None:
+    """Wait for any person who must decide. Gives the result that the call gets without running, or None to run it."""
+    if len(hold.state.journal.open) > 1:
+        _give_up_orphans(hold, tool, arguments)
+    while True:
+        await wait_for_requests(hold, name)
+        found = obstacle(hold.state, hold.now(), hold.state.operation(name), tool, arguments)
+        if not isinstance(found, RequestOpened):
+            return found
+        hold.add(found)
+
+
+async def wait_for_requests(hold: Hold, operation: str) -> None:
+    for request in hold.state.operation(operation).requests:
+        if request in hold.state.waits.open_requests:
+            await hold.wait_for(Wait("person", request=request))
+
+
+def _give_up_orphans(hold: Hold, tool: Tool, arguments: Arguments) -> None:
+    """An engine may ask for an interrupted call again under another key. The first is then UNKNOWN, and guards it."""
+    attended = {activity.operation for activity in hold.activities}
+    for each in hold.state.journal.with_status(Outcome.RUNNING):
+        is_orphan = each.id not in attended and each.effect is Effect.UNSAFE and each.interruption is not None
+        if is_orphan and each.tool == tool.name and _is_same(each, tool, arguments):
+            hold.add(given_up(each, "it was interrupted, and its engine has asked for the same call anew"))
 
 
 def obstacle(
@@ -19,8 +48,8 @@ def obstacle(
 ) -> ToolCallFinished | RequestOpened | None:
     """The result that the call gets without running, or the request that it must wait for, or None."""
     verdict = approval = None
-    if operation.requests or state.doubts:
-        verdict, approval = operation.decision("unknown_outcome"), operation.decision("approval")
+    if operation.requests or state.journal.doubts:
+        verdict, approval = state.decision(operation, "unknown_outcome"), state.decision(operation, "approval")
         if found := _guard(state, now, operation, tool, arguments, verdict):
             return found
     if approval is not None:
@@ -31,22 +60,22 @@ def obstacle(
         return None
     shown = parse_arguments(arguments.text)
     text = f"Run {tool.name}?"
-    for each in chain(state.inherited.values(), state.operations.values()):
-        if each.tool == tool.name and each.status is Outcome.SUCCEEDED and parse_arguments(each.arguments) == shown:
+    for each in state.journal.operations.values():
+        was_approved = each.requests and each.attempts and each.status is Outcome.SUCCEEDED
+        if was_approved and each.tool == tool.name and parse_arguments(each.arguments) == shown:
             text = f"Run {tool.name} again? The same call has succeeded already, as {each.id}."
     return opening(state, now, "approval", text, operation=operation.id, arguments=shown)
 
 
-def obstacle_as_recorded(state: State, now: float, operation: Operation) -> ToolCallFinished | RequestOpened | None:
+def stand_in(name: str) -> Tool:
     """For a call that no tool of ours carries out. Its arguments are compared as plain JSON."""
-    tool = Tool.from_schema(operation.tool, "", {}, lambda *_: asyncio.sleep(0))
-    return obstacle(state, now, operation, tool, tool.validate(operation.arguments))
+    return Tool.from_schema(name, "", {}, lambda *_: asyncio.sleep(0))
 
 
 def refused(operation: Operation, decision: RequestSettled) -> ToolCallFinished:
     why = "nobody decided on it before its deadline" if decision.decision == "expired" else "a person rejected it"
     note = f" Their note: {decision.text}" if decision.text else ""
-    return ToolCallFinished(operation.id, Outcome.FAILED, f"Not executed: {why}.{note}")
+    return failed(operation.id, f"Not executed: {why}.{note}")
 
 
 def asking_about(state: State, now: float, operation: Operation, doubt: Operation) -> RequestOpened:
@@ -66,8 +95,8 @@ def _guard(
     if verdict is not None and verdict.decision == "expired":
         return refused(operation, verdict)
     if verdict is not None and verdict.decision == "happened":
-        return _answered_by(state.find(state.requests[verdict.request].opened.about or ""), operation)
-    for doubt in state.doubts.values():
+        return _answered_by(state.operation(state.waits.requests[verdict.request].opened.about or ""), operation)
+    for doubt in state.journal.in_doubt():
         if doubt.tool == tool.name and _is_same(doubt, tool, arguments):
             is_known = doubt.status is Outcome.SUCCEEDED
             return _answered_by(doubt, operation) if is_known else asking_about(state, now, operation, doubt)
@@ -81,5 +110,5 @@ def _is_same(doubt: Operation, tool: Tool, arguments: Arguments) -> bool:
 
 
 def _answered_by(earlier: Operation, operation: Operation) -> ToolCallFinished:
-    output = f"Not run again, since the earlier call took effect. Its result: {earlier.output}"
-    return ToolCallFinished(operation.id, Outcome.SUCCEEDED, output, same_as=earlier.id)
+    output = f"Not run again, since the earlier call took effect. Its result: {earlier.text}"
+    return ToolCallFinished(operation.id, Outcome.SUCCEEDED, Content(output), same_as=earlier.id)

@@ -8,22 +8,22 @@ from typing import Any
 import msgspec
 
 from perdure.core import events as e
+from perdure.core.content import Content
 from perdure.core.effects import Effect
 from perdure.core.events import Outcome
-from perdure.core.operations import Operation, given_up
+from perdure.core.journal import OPEN, Operation, failed, given_up, not_run, succeeded
 from perdure.core.requests import settled
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.runtime import tracing
 from perdure.runtime.calls import admission
-from perdure.runtime.calls.failures import CALL_RETRIES, backoff_s
+from perdure.runtime.failures import CALL_RETRIES, backoff_s
+from perdure.runtime.hold import Hold
 from perdure.runtime.log.task_log import Stopped
-from perdure.runtime.run import Run
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import describe, is_transient, may_have_acted
 from perdure.tools.tool import NOT_HAPPENED, Arguments, Tool
 
-MAX_RESULT_CHARACTERS = 4_000_000
 WIND_DOWN_S = 5  # for a call that has been told to stop, before it counts as a straggler
 
 # Lets the caller hold a result back, or replace it, just before it is recorded.
@@ -36,56 +36,57 @@ _UNSETTLED: dict[object, str] = {
 _log = logging.getLogger("perdure.task")
 
 
-def not_run(operation: Operation, why: str) -> e.ToolCallFinished:
-    """The result of a call that cannot be made. One that has been made before may have acted then."""
-    if operation.status is Outcome.RUNNING:
-        return given_up(operation, f"it was interrupted, and cannot be checked now ({why})")
-    return e.ToolCallFinished(operation.id, Outcome.FAILED, why)
+async def perform(
+    hold: Hold, operation: str, tool: Tool, arguments: Arguments, review: Review | None = None, *, commits: bool = True
+) -> None:
+    """Return when the call has its result. Without `commits`, storing that is left to the caller."""
+    while hold.state.is_pending(found := hold.state.operation(operation)):
+        if found.status not in OPEN:  # a person is asked whether it happened, and it is run again if not
+            await admission.wait_for_requests(hold, operation)
+        elif found.status is Outcome.NOT_STARTED and (
+            result := await admission.admit(hold, operation, tool, arguments)
+        ):
+            hold.add(await review(result) if review else result)
+        else:
+            await _Invocation(hold, operation, tool, arguments).attempt_until_settled(review)
+    if commits:
+        await hold.log.commit()
 
 
-class Call:
-    def __init__(self, run: Run, operation: str, tool: Tool, arguments: Arguments, review: Review | None = None):
-        self._run = run
+class _Invocation:
+    """A call that has been admitted, from its first attempt or its interruption up to its result."""
+
+    def __init__(self, hold: Hold, operation: str, tool: Tool, arguments: Arguments) -> None:
+        self._hold = hold
         self._id = operation
         self._tool = tool
         self._arguments = arguments
-        self._review = review
-        self._breaker = run.shared.breakers[run.agent.name, tool.name]
+        self._breaker = hold.shared.breakers[hold.agent.name, tool.name]
         self._failures = 0
-        self._straggler: asyncio.Future[str] | None = None
+        self._straggler: asyncio.Future[Content] | None = None
 
     @property
     def _operation(self) -> Operation:
-        return self._run.state.operations[self._id]
+        return self._hold.state.operation(self._id)
 
-    async def perform(self) -> None:
-        """Return when the call has its result. Raises Stopped if the task must stop or wait first."""
-        run = self._run
+    async def attempt_until_settled(self, review: Review | None) -> None:
+        hold = self._hold
         try:
-            with tracing.call_span(run.log, self._id):
+            with tracing.call_span(hold.log, self._id):
                 result = await self._result()
-                run.stage(await self._review(result) if self._review else result)
-            if self._id in run.state.doubts and self._tool.on_unknown == "ask":
-                run.stage(admission.asking_about(run.state, run.now(), self._operation, self._operation))
-                raise Stopped
-            await run.log.commit()
+                hold.add(await review(result) if review else result)
+            if self._tool.on_unknown == "ask" and self._id in hold.state.journal.doubts:
+                hold.add(admission.asking_about(hold.state, hold.now(), self._operation, self._operation))
         finally:
             if self._straggler is not None:
-                run.adopt(asyncio.create_task(self._record_late(self._straggler)), may_act=True)
+                hold.adopt(asyncio.create_task(self._record_late(self._straggler)), may_act=True)
 
     async def _result(self) -> e.ToolCallFinished:
-        run, tool = self._run, self._tool
-        if self._operation.status is Outcome.NOT_STARTED:
-            obstacle = admission.obstacle(run.state, run.now(), self._operation, tool, self._arguments)
-            if isinstance(obstacle, e.RequestOpened):
-                run.stage(obstacle)
-                raise Stopped
-            if obstacle is not None:
-                return obstacle
-            if not self._breaker.admits(run.now()):
-                wait_s = self._breaker.probe_at - run.now()
-                why = f"Not executed: {tool.name} keeps failing, so its circuit is open for {wait_s:.0f} s more."
-                return not_run(self._operation, why)
+        hold, tool = self._hold, self._tool
+        if self._operation.status is Outcome.NOT_STARTED and not self._breaker.admits(hold.now()):
+            wait_s = self._breaker.probe_at - hold.now()
+            why = f"Not executed: {tool.name} keeps failing, so its circuit is open for {wait_s:.0f} s more."
+            return not_run(self._operation, why)
         while True:
             operation = self._operation
             if operation.status is Outcome.RUNNING:
@@ -93,30 +94,30 @@ class Call:
                 if result := await (self._unless_rerun() if is_repeatable else self._reconciled()):
                     return result
                 if self._failures:
-                    run.stage(e.FailureHandled(self._id, self._cause, "retry"))
-                    await run.sleep(backoff_s(self._failures - 1, run.shared.chance))
+                    hold.add(e.FailureHandled(self._id, self._cause, "retry"))
+                    await hold.back_off(backoff_s(self._failures - 1, hold.shared.chance))
             if result := await self._attempt():
                 return result
 
     async def _attempt(self) -> e.ToolCallFinished | None:
         """The result; or None, once it is recorded that the attempt was interrupted."""
-        run, tool = self._run, self._tool
+        hold, tool = self._hold, self._tool
         text = self._arguments.text
         started = e.ToolCallStarted(self._id, tool.effect, None if text == self._operation.arguments else text)
         # Intent first: after a crash, a RUNNING operation is the only sign that the tool may have acted.
-        await run.decide(lambda state: (started,))
+        await hold.decide(lambda state: (started,))
         work = tool.start(self._arguments, self._context())
         cause = "its caller gave up on it"
         try:
-            await run.wait(run.must_abort, work, tool.timeout)
+            await hold.until(hold.must_abort, work, tool.timeout)
             if work.done():
                 error = work.exception()
-                self._breaker.report(run.now(), failed=error is not None and is_transient(error))
+                self._breaker.report(hold.now(), failed=error is not None and is_transient(error))
                 if error is None:
                     return succeeded(self._id, work.result())
                 cause = describe(error)
                 if not (is_transient if tool.effect.is_repeatable else may_have_acted)(error):
-                    return e.ToolCallFinished(self._id, Outcome.FAILED, cause)
+                    return failed(self._id, cause)
                 self._failures += 1
             else:
                 cause = self._why_cut_short()
@@ -128,32 +129,32 @@ class Call:
             self._interrupted(work, cause)
             raise
         self._interrupted(work, cause)
-        await run.log.commit()
+        await hold.log.commit()
         return None
 
     def _why_cut_short(self) -> str:
-        run = self._run
+        hold = self._hold
         if self._is_cancelled:
             return "the task was cancelled"
-        if run.must_abort():
-            return "the task's time was up" if run.is_overdue else "its worker had to stop"
+        if hold.must_abort():
+            return "the task's time was up" if hold.is_overdue else "its worker had to stop"
         self._failures += 1
-        self._breaker.report(run.now(), failed=True)
+        self._breaker.report(hold.now(), failed=True)
         return f"it timed out after {self._tool.timeout:g} s"
 
     async def _wind_down(self, work: asyncio.Future[Any]) -> None:
-        run = self._run
+        hold = self._hold
         if work.cancel():
-            await run.wait(lambda: False, work, WIND_DOWN_S)
+            await hold.until(lambda: False, work, WIND_DOWN_S)
         if self._is_cancelled:  # CANCELLED must wait for it in any case, and its own result is the best there is
-            await run.wait(run.must_let_go, work)
+            await hold.until(hold.must_let_go, work)
 
-    def _interrupted(self, work: asyncio.Future[str], cause: str) -> None:
-        run = self._run
+    def _interrupted(self, work: asyncio.Future[Content], cause: str) -> None:
+        hold = self._hold
         is_read = self._tool.effect is Effect.READ
-        run.stage(e.ToolCallInterrupted(self._id, cause, work.done() or is_read, run.log.row.worker))
+        hold.add(e.ToolCallInterrupted(self._id, cause, work.done() or is_read, hold.log.row.worker))
         if not work.done() and is_read:
-            run.adopt(work, may_act=False)
+            hold.adopt(work, may_act=False)
         elif not work.done():
             self._straggler = work
 
@@ -162,51 +163,51 @@ class Call:
         if self._is_cancelled or (self._straggler and self._failures):
             return given_up(self._operation, self._cause)
         if self._failures > CALL_RETRIES or (self._failures and self._breaker.is_open):
-            self._run.stage(e.FailureHandled(self._id, self._cause, "tell_model"))
-            return e.ToolCallFinished(self._id, Outcome.FAILED, f"{self._cause} (tried {self._failures} times)")
+            self._hold.add(e.FailureHandled(self._id, self._cause, "tell_model"))
+            return failed(self._id, f"{self._cause} (tried {self._failures} times)")
         return None
 
     async def _reconciled(self) -> e.ToolCallFinished | None:
-        run, tool = self._run, self._tool
+        hold, tool = self._hold, self._tool
         finding, remark = None, ""
         if tool.has_reconciler:
-            if run.must_abort() and not self._is_cancelled:
+            if hold.must_abort() and not self._is_cancelled:
                 raise Stopped  # whoever runs the task next will ask the hook
             work = tool.start_reconcile(self._arguments, self._context())
             try:
-                await run.wait(run.must_let_go, work, tool.timeout)
+                await hold.until(hold.must_let_go, work, tool.timeout)
             finally:
                 work.cancel()
-                run.adopt(work, may_act=False)
+                hold.adopt(work, may_act=False)
             has_ended = work.done() and not work.cancelled()
             if has_ended and work.exception() is None:
                 finding, remark = work.result(), _UNSETTLED.get(work.result(), "")
-            elif run.must_let_go():
+            elif hold.must_let_go():
                 raise Stopped
             else:
                 error = work.exception() if has_ended else None
                 remark = f", and its reconcile hook failed ({describe(error) if error else 'it timed out'})"
                 _log.warning("The reconcile hook of call %s failed.", self._id, extra={"operation": self._id})
-        if isinstance(finding, str):
+        if isinstance(finding, Content):
             return msgspec.structs.replace(succeeded(self._id, finding), reconciled=True)
         # An attempt that nobody saw end may still act, whatever the world looks like now.
         operation = self._operation
         if finding is NOT_HAPPENED and operation.interruption and operation.interruption.ended:
             if self._is_cancelled or self._failures > CALL_RETRIES:
-                return e.ToolCallFinished(self._id, Outcome.FAILED, f"It did not take effect: {self._cause}.")
+                return failed(self._id, f"It did not take effect: {self._cause}.")
             return None
         if operation.effect is not Effect.UNSAFE:  # the tool has since been declared unsafe, and the stricter holds
-            run.stage(e.ToolCallInterrupted(self._id, self._cause, not operation.may_be_alive, effect=Effect.UNSAFE))
+            hold.add(e.ToolCallInterrupted(self._id, self._cause, not operation.may_be_alive, effect=Effect.UNSAFE))
         return given_up(self._operation, self._cause + remark)
 
-    async def _record_late(self, work: asyncio.Future[str]) -> None:
-        await self._run.wait(self._run.must_let_go, work)
+    async def _record_late(self, work: asyncio.Future[Content]) -> None:
+        await self._hold.until(self._hold.must_let_go, work)
         if work.done():
-            await self._run.log.commit(lambda state: _late(state, self._id, _outcome_of(self._id, work)))
+            await self._hold.log.commit(lambda state: _late(state, self._id, _outcome_of(self._id, work)))
 
     @property
     def _is_cancelled(self) -> bool:
-        return self._run.state.status is Status.CANCELLING
+        return self._hold.state.status is Status.CANCELLING
 
     @property
     def _cause(self) -> str:
@@ -214,35 +215,28 @@ class Call:
         return interruption.cause if interruption else "it was interrupted"
 
     def _context(self) -> ToolContext:
-        run = self._run
-        return ToolContext(run.state.id, self._id, self._operation.attempts, run.folder, run.shared.hold_fds)
+        hold = self._hold
+        return ToolContext(hold.state.id, self._id, self._operation.attempts, hold.folder, hold.shared.hold_fds)
 
 
-def succeeded(operation: str, output: str) -> e.ToolCallFinished:
-    if len(output) > MAX_RESULT_CHARACTERS:
-        half = MAX_RESULT_CHARACTERS // 2
-        output = f"{output[:half]}\n[... {len(output) - 2 * half} characters were not stored ...]\n{output[-half:]}"
-    return e.ToolCallFinished(operation, Outcome.SUCCEEDED, output)
-
-
-def _outcome_of(operation: str, work: asyncio.Future[str]) -> e.ToolCallFinished | None:
+def _outcome_of(operation: str, work: asyncio.Future[Content]) -> e.ToolCallFinished | None:
     """The result of work that was told to stop, if it came to a definite end by itself."""
     if not work.done() or work.cancelled():
         return None
     if (error := work.exception()) is None:
         return succeeded(operation, work.result())
     was_cut_short = may_have_acted(error) or isinstance(error.__context__, asyncio.CancelledError)
-    return None if was_cut_short else e.ToolCallFinished(operation, Outcome.FAILED, describe(error))
+    return None if was_cut_short else failed(operation, describe(error))
 
 
 def _late(state: State, name: str, result: e.ToolCallFinished | None) -> Iterator[e.Event]:
-    operation = state.operations[name]
-    if operation.interruption is None:  # a person has settled it, or it has been started again
+    operation = state.journal.operations.get(name)
+    if operation is None or operation.interruption is None:  # a person has settled it, or it has been started again
         return
     yield e.ToolCallInterrupted(name, operation.interruption.cause, True)
     if result is None or operation.status not in (Outcome.RUNNING, Outcome.UNKNOWN):
         return
     yield e.ToolCallFinished(name, result.outcome, result.output, late=operation.status is Outcome.UNKNOWN)
     decision: e.Decision = "happened" if result.outcome is Outcome.SUCCEEDED else "not_happened"
-    for request in [each.opened.request for each in state.open_requests.values() if each.opened.about == name]:
+    for request in [each.opened.request for each in state.waits.unanswered() if each.opened.about == name]:
         yield from settled(state, True, e.RequestSettled(request, decision, by=admission.LATE_RESULT))

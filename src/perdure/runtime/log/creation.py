@@ -9,6 +9,7 @@ from perdure.core import codec, fold
 from perdure.core.events import TaskCreated
 from perdure.core.state import State
 from perdure.core.views import Row, index_of, summary_of
+from perdure.runtime.log.snapshotting import Snapshotter
 from perdure.store.dialect import StoredEvent
 from perdure.store.store import Store
 from perdure.store.tasks import NewTask
@@ -33,18 +34,23 @@ def new_row(state: State) -> Row:
 
 
 def new_task(
-    name: str, created: TaskCreated, now: float, key: str | None = None, parent: State | None = None
+    store: Store, name: str, created: TaskCreated, key: str | None = None, parent: State | None = None
 ) -> NewTask:
-    event, data = codec.storable(created)
+    """`parent` is the state that a follow-up or a fork builds on."""
+    (event, data), now = codec.storable(created, store.format), store.now()
     state = fold.begin(name, event, now, parent)
-    stored = StoredEvent(name, 1, now, state.status.value, codec.EVENT_VERSION, data)
-    return NewTask(new_row(state), index_of(state), key, [stored])
+    stored = StoredEvent(name, 1, now, state.status.value, store.format, data)
+    (snapshotter := Snapshotter(name, None, None, is_on=store.format == codec.EVENT_VERSION)).note(state)
+    return NewTask(
+        new_row(state), index_of(state), key, [stored], store.format, snapshotter.riders(state, is_release=False)
+    )
 
 
 async def submit(
     store: Store, chance: random.Random, created: TaskCreated, key: str | None = None, parent: State | None = None
 ) -> str:
-    while not (task := await store.create(new_task(new_id(chance), created, store.now(), key, parent))):
+    await store.is_current()
+    while not (task := await store.create(new_task(store, new_id(chance), created, key, parent))):
         pass  # the id was taken
     return task
 

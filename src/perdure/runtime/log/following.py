@@ -24,7 +24,7 @@ async def pages(
     """
 
     def unseen() -> PartialReply | None:
-        text = store.replies.get(task) or watched.live
+        text = store.replies.get(task) or watched.reply
         if not live or text is None or text.stream > after or watched.mark.seq < after:
             return None  # the events before it come first, and a poll older than the reader may show a closed stream
         return text if (text.stream, text.length) > seen else None

@@ -1,97 +1,169 @@
-"""Reading a stored log, with those that it builds on, and quarantining one that cannot be read."""
+"""Reading a task's state from the store: the nearest snapshot, and then the events after it. Nothing here writes."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from perdure.core import codec, fold
-from perdure.core.codec import BadLog
-from perdure.core.errors import Quarantined
+from perdure.core import codec, fold, snapshots
+from perdure.core.codec import BadLog, NewerEvent
+from perdure.core.errors import FromNewerRelease, NotFound, Quarantined
 from perdure.core.events import Record, TaskCreated
+from perdure.core.snapshots import EngineStateOf
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.views import Row
+from perdure.runtime.log.snapshotting import BRIEF_EVERY, Snapshotter
+from perdure.store import snapshots as stored_snapshots
 from perdure.store import tasks
 from perdure.store.dialect import Connection, StoredEvent
+from perdure.store.snapshots import Snapshot
 from perdure.store.store import Store
 
-Span = tuple[str, int, Sequence[StoredEvent]]  # a task, and its events up to a seq
 
-_log = logging.getLogger("perdure.task")
+class Span(NamedTuple):
+    """A run of one task's events, which must reach to `last`."""
+
+    task: str
+    last: int
+    events: Sequence[StoredEvent]
 
 
-async def state_at(store: Store, task: str, seq: int) -> State:
-    _, logs = await store.read(with_history, task)
+class Reading(NamedTuple):
+    """What to read of a task."""
+
+    engine_state_of: EngineStateOf | None = None  # a worker gives this, and gets the state with its `work`
+    seq: int | None = None  # the last event, if not the newest
+    operations: int = 0  # how many of the latest operations the journal must have, beside the unsettled ones
+    is_whole: bool = False  # use no snapshot, so that the journal has every operation
+    for_writing: bool = False  # take the snapshots that fall due, for the next append to store
+
+
+class Loaded(NamedTuple):
+    row: Row
+    state: State
+    snapshotter: Snapshotter
+
+
+class Damaged(Quarantined):
+    def __init__(self, task: str, error: BadLog) -> None:
+        self.cause = f"Quarantined, because its log cannot be read: {str(error)[:300]}".replace("\0", "")
+        super().__init__(
+            f"Task {task}: {self.cause}. It is kept as it is. Once the log is mended: perdure resume {task}"
+        )
+
+
+class TooNew(FromNewerRelease):
+    def __init__(self, task: str, error: NewerEvent) -> None:
+        self.version = error.version
+        super().__init__(f"Task {task} has events from a newer release of Perdure. Upgrade Perdure to work with it.")
+
+
+async def load(store: Store, task: str, reading: Reading) -> Loaded:
+    """Raises NotFound, Damaged or TooNew."""
+    if not await store.is_current():  # format 1 has no snapshots
+        reading = reading._replace(is_whole=True, for_writing=False)
+    row, base, brief, spans = await store.read(_fetch, task, reading)
+    snapshotter = Snapshotter(task, base, brief, is_on=reading.for_writing)
     try:
-        return folded_line([*logs[:-1], (task, seq, logs[-1][2][:seq] if logs else ())])
+        state = base and snapshots.decode(base.data, reading.engine_state_of)
+        if state or not base:
+            return Loaded(row, folded_line(spans, state, reading.engine_state_of, snapshotter), snapshotter)
+    except NewerEvent as error:
+        raise TooNew(task, error) from None
     except BadLog as error:
-        raise Quarantined(f"Task {task} cannot be built on: {error}.") from error
+        if base is None:
+            raise Damaged(task, error) from error
+    # The log is the truth, so only a fold of all of it may call it damaged.
+    return await load(store, task, reading._replace(is_whole=True))
 
 
-def with_history(connection: Connection, task: str) -> tuple[Row | None, list[Span]]:
-    row, stored = tasks.get_with_events(connection, task)
-    if row is None:
-        return None, []
-    return row, history_of((task, row.seq, stored), lambda name, seq: tasks.events(connection, name, 0, seq))
+def _fetch(
+    connection: Connection, task: str, reading: Reading
+) -> tuple[Row, Snapshot | None, Snapshot | None, list[Span]]:
+    """The row, the snapshot to start from, the task's newest brief one, and the events in between, oldest first."""
+    if (row := tasks.get(connection, task)) is None:
+        raise NotFound(f"No task has the id {task}. See them all with: perdure ls")
+    last, is_full = reading.seq or row.seq, reading.engine_state_of is not None
+    may_have_any = not reading.is_whole and (last >= BRIEF_EVERY or row.relation in ("follow_up", "fork"))
+    base = None
+
+    def events_of(name: str, last: int) -> Sequence[StoredEvent]:
+        nonlocal base
+        if may_have_any:
+            lag = reading.operations if name == task else 0
+            base = stored_snapshots.newest(connection, name, is_full, snapshots.VERSION, last, lag)
+        return [] if base and base.seq == last else tasks.events(connection, name, base.seq if base else 0, last)
+
+    spans = line_of(task, last, events_of)
+    if is_full and may_have_any:
+        return row, base, stored_snapshots.newest(connection, task, False, snapshots.VERSION, last), spans
+    return row, base, base, spans
 
 
-def history_of(log: Span, fetch: Callable[[str, int], Sequence[StoredEvent]]) -> list[Span]:
-    """The log, after the parts of those that it builds on."""
-    logs = {log[0]: log}
-    with suppress(BadLog, IndexError):  # the fold says what is wrong
-        while (first := log[2][0]) and isinstance(event := codec.decode(first.version, first.data), TaskCreated):
-            if not event.parent or not event.parent_seq or event.parent in logs:
+def line_of(task: str, last: int, events_of: Callable[[str, int], Sequence[StoredEvent]]) -> list[Span]:
+    """The task's events, after those of the tasks that it builds on, as far back as `events_of` gives a beginning."""
+    spans = {task: (span := Span(task, last, events_of(task, last)))}
+    with suppress(BadLog, NewerEvent):  # the fold says what is wrong
+        while span.events and (first := span.events[0]).seq == 1:
+            event = codec.decode(first.version, first.data)
+            if not isinstance(event, TaskCreated) or not event.parent or not event.parent_seq or event.parent in spans:
                 break
-            logs[event.parent] = log = (event.parent, event.parent_seq, fetch(event.parent, event.parent_seq))
-    return list(logs.values())[::-1]
+            spans[event.parent] = span = Span(event.parent, event.parent_seq, events_of(event.parent, event.parent_seq))
+    return list(spans.values())[::-1]
 
 
-def folded_line(logs: Sequence[Span]) -> State:
-    state = None
-    for log in logs:
+def folded_line(
+    spans: Sequence[Span],
+    state: State | None = None,
+    engine_state_of: EngineStateOf | None = None,
+    snapshotter: Snapshotter | None = None,
+) -> State:
+    """`state` is where the first span begins, if not at its task's beginning."""
+    for span in spans:
         try:
-            state = folded(*log, parent=state)
+            state = folded(span, state, engine_state_of, snapshotter)
         except BadLog as error:
-            raise error if log is logs[-1] else BadLog(f"in task {log[0]}, which it builds on, {error}") from None
+            raise error if span is spans[-1] else BadLog(f"in task {span.task}, which it builds on, {error}") from None
     assert state is not None
     return state
 
 
 def folded(
-    task: str, seq: int, stored: Sequence[StoredEvent], state: State | None = None, parent: State | None = None
+    span: Span, state: State | None, engine_state_of: EngineStateOf | None, snapshotter: Snapshotter | None
 ) -> State:
-    """The state after these events, which must reach to `seq`. Raises BadLog."""
-    for each in stored:
-        expected = state.seq + 1 if state else 1
-        if each.seq != expected:
-            raise BadLog(f"event {expected} is missing")
+    """`state` is that of the span's task so far, or that of the task which it builds on."""
+    seq = state.seq if state and state.id == span.task else 0
+    for each in span.events:
+        if each.seq != seq + 1:
+            break
         try:
-            event = codec.decode(each.version, each.data)
-            if state is None:
-                state = fold.begin(task, event, each.at, parent)
+            event, seq = codec.decode(each.version, each.data), seq + 1
+            if state is None or seq == 1:
+                is_worked_on = engine_state_of and isinstance(event, TaskCreated)
+                engine = engine_state_of(event.config) if is_worked_on else None  # type: ignore[misc,attr-defined]
+                state = fold.begin(span.task, event, each.at, state, engine)
             else:
                 fold.apply(state, event, each.at)
         except (BadLog, TypeError) as error:
             raise BadLog(f"event {each.seq} is unusable: {error}") from error
-    if state is None or state.seq != seq:
-        raise BadLog(f"event {state.seq + 1 if state else 1} is missing")
+        if snapshotter is not None:
+            snapshotter.note(state)
+    if state is None or seq != span.last:
+        raise BadLog(f"event {seq + 1} is missing")
     return state
 
 
 async def records(store: Store, task: str, after: int, last: int) -> list[Record]:
+    """The events as they were written."""
     found = []
     for each in await store.read(tasks.events, task, after, last):
         try:
-            found.append(Record(each.seq, each.at, Status(each.status), codec.decode(each.version, each.data)))
-        except (BadLog, ValueError) as error:
-            if found:  # what comes before the damage can still be read
+            event = codec.decode(each.version, each.data, upgrade=False)
+            found.append(Record(each.seq, each.at, Status(each.status), event))
+        except (BadLog, NewerEvent, ValueError) as error:
+            if found:  # what comes before the unreadable event can still be given
                 break
-            raise await quarantine(store, task, BadLog(f"event {each.seq} is unusable: {error}")) from error
+            if isinstance(error, NewerEvent):
+                raise TooNew(task, error) from None
+            raise Damaged(task, BadLog(f"event {each.seq} is unusable: {error}")) from error
     return found
-
-
-async def quarantine(store: Store, task: str, error: BadLog) -> Quarantined:
-    cause = f"Quarantined, because its log cannot be read: {str(error)[:300]}".replace("\0", "")
-    _log.error("Task %s: %s", task, cause, extra={"task": task})
-    await store.write(tasks.quarantine, task, cause, store.now())
-    return Quarantined(f"Task {task}: {cause}. It is kept as it is. Once the log is mended: perdure resume {task}")

@@ -12,10 +12,10 @@ _log = logging.getLogger("perdure.task")
 def log_commit(state: State, events: Sequence[e.Event], took_s: float) -> None:
     if not _log.isEnabledFor(logging.INFO):
         return
-    ids = {"task": state.id, "step": state.step if state.stage == "step" else None}
+    ids = {"task": state.id, "step": state.outline.running}
     for event in events:
         if isinstance(event, e.ToolCallFinished):
-            call = state.operations[event.operation]
+            call = state.operation(event.operation)
             tool = call.tool if call.attempts else "not run"  # a name that no tool has is the model's text
             _log.info("Call %s (%s): %s.", call.id, tool, event.outcome, extra={**ids, "operation": call.id})
         elif isinstance(event, e.FailureHandled):

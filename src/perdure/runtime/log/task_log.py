@@ -1,37 +1,41 @@
 """A task's log with its folded state, and the two ways to add to it: as its holder, and from outside."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from perdure.core import codec, fold
-from perdure.core.codec import BadLog
+from perdure.core.codec import BadEvent, BadLog, NewerEvent
 from perdure.core.errors import NotFound
 from perdure.core.events import Event
-from perdure.core.state import State
+from perdure.core.state import NotInSnapshot, State
 from perdure.core.views import Row, index_of, summary_of
-from perdure.runtime.log.history import folded, folded_line, quarantine, with_history
+from perdure.runtime.log import history
+from perdure.runtime.log.history import Damaged, Loaded, Reading, Span
 from perdure.runtime.log.process_log import log_commit
 from perdure.store import tasks
-from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
+from perdure.store.dialect import Append, Connection, Declined, Rider, StoredEvent, Unavailable
 from perdure.store.store import Store
 
-# Gives the events that the state calls for. Each is applied as it is yielded, so the next step sees its effect.
-# It is called again if the log has moved, and may refuse by raising, but only before its first event.
-Decide = Callable[[State], Iterable[Event]]
+# Gives the events that the state calls for. Each is applied as it is yielded, so the next step sees its effect, and a
+# rider goes with the event before it. It is called again if the log has moved. It may refuse by raising, but only
+# before its first event.
+Decide = Callable[[State], Iterable[Event | Rider]]
 
-# They hear of each commit, and how long it took.
+# Each is called after every commit of this process, with the state, the new events and the seconds that it took.
 OBSERVERS: list[Callable[[State, Sequence[Event], float], None]] = [log_commit]
 
 _encode = msgspec.json.Encoder().encode
+_log = logging.getLogger("perdure.task")
 
 
 class Stopped(BaseException):
-    """The work on a task ends here, for now. The runtime reads from the log what comes next.
+    """This piece of work cannot go on for now: the task must stop, or is no longer this worker's.
 
-    It is no Exception, so that an engine's `except Exception` lets it pass.
+    It is no Exception, so that an `except Exception` lets it pass.
     """
 
 
@@ -39,58 +43,71 @@ class _Pending(msgspec.Struct, gc=False):
     event: Event
     stored: StoredEvent
     is_fact: bool
+    riders: tuple[Rider, ...] = ()
 
 
 class TaskLog:
     """`state` runs ahead of the store by the events that are not committed yet."""
 
-    def __init__(self, store: Store, row: Row, state: State) -> None:
+    def __init__(self, store: Store, reading: Reading, loaded: Loaded) -> None:
         self.store = store
-        self.row = row
-        self.state = state
-        self.is_lost = False  # released, or taken by another
+        self.row, self.state, self._snapshotter = loaded
+        self.is_lost = False  # released, or taken by another worker
         self.on_news: Callable[[], None] = lambda: None
         self.pending: list[_Pending] = []
-        self._index = index_of(state)
+        self._reading = reading
+        self._index = index_of(self.state)
         self._lock = asyncio.Lock()
-        self._has_live_text = False
+        self._has_partial_reply = False
         self._unanswered: Append | None = None
 
     @classmethod
-    async def load(cls, store: Store, task: str) -> "TaskLog":
-        row, logs = await store.read(with_history, task)
-        if row is None:
-            raise NotFound(f"No task has the id {task}. See them all with: perdure ls")
+    async def open(cls, store: Store, task: str, reading: Reading) -> "TaskLog":
+        """Read a task in order to write to it. Only this quarantines a damaged log, and reading alone never does."""
         try:
-            return cls(store, row, folded_line(logs))
-        except BadLog as error:
-            raise await quarantine(store, task, error) from error
+            return cls(store, reading, await history.load(store, task, reading._replace(for_writing=True)))
+        except Damaged as error:
+            _log.error("Task %s: %s", task, error.cause, extra={"task": task})
+            await store.write(tasks.quarantine, task, error.cause, store.now())
+            raise
 
-    def stage(self, *facts: Event) -> None:
-        """Add events that stay true whatever a control writes meanwhile. The next commit stores them."""
+    def add(self, *facts: Event | Rider) -> None:
+        """Add events that stay true whatever a control writes meanwhile. The next commit stores them.
+
+        Raises BadEvent for one that could not be read back. A fact's rider may not decline.
+        """
         for fact in facts:
             self._add(fact, True)
 
     def stream(self, text: str) -> None:
-        self._has_live_text = True
+        self._has_partial_reply = True
         self.store.replies.add(self.row.id, self.row.epoch, self.row.seq, text)
 
     def end_stream(self) -> str:
+        """Close the reply that is being streamed, if there is one, and give its text."""
         return self.store.replies.end(self.row.id, self.row.epoch)
 
     async def commit(self, decide: Decide | None = None, release: Callable[[], bool] | None = None) -> None:
-        """Store what is staged and what `decide` gives. Raises Stopped if the task is no longer ours."""
+        """Store what has been added, and what `decide` gives. Raises Stopped if the task is no longer ours.
+
+        If a rider raises Declined, so does this, and what was decided is forgotten.
+        """
         async with self._lock:
-            await self._settle_unanswered()
+            if self._unanswered is not None:
+                await self._settle_unanswered()
             while not self.is_lost:
-                for event in decide(self.state) if decide else ():
-                    self._add(event, False)
+                for item in decide(self.state) if decide else ():
+                    self._add(item, False)
                 is_release = release is not None and release()
                 if not self.pending and not is_release:
                     return
                 append = self._unanswered = self._as_append(is_release)
                 started = time.perf_counter()
-                is_applied = await self.store.append(append, self.row.worker)
+                try:
+                    is_applied = await self.store.append(append, self.row.worker)
+                except Declined:
+                    await self._reload()
+                    raise
                 self._unanswered = None
                 if is_applied:
                     self._committed(append, started)
@@ -114,25 +131,43 @@ class TaskLog:
         row, news = await self.store.read(tasks.get_with_events, self.row.id, self.row.seq)
         if row is None or row.epoch != self.row.epoch:
             self.is_lost = True
-        elif news and self.pending:  # the state has events that come too early, and a fold cannot be undone
-            fresh = await TaskLog.load(self.store, row.id)
-            self.is_lost = fresh.row.epoch != row.epoch
-            facts = [each.event for each in self.pending if each.is_fact and not self.is_lost]
-            self.row.seq, self.state, self._index, self.pending = fresh.row.seq, fresh.state, fresh._index, []
-            self.stage(*facts)
-        elif news:
-            self._take(row, news)
+        elif news and (self.pending or not self._take(row, news)):
+            await self._reload()  # the pending events came too early, and a fold cannot be undone
         self.on_news()
 
-    def _take(self, row: Row, news: Sequence[StoredEvent]) -> None:
-        folded(row.id, row.seq, news, self.state)
-        self.row, self._index = row, index_of(self.state)
+    async def _reload(self) -> None:
+        fresh = await TaskLog.open(self.store, self.row.id, self._reading)
+        self.is_lost, self._unanswered = fresh.row.epoch != self.row.epoch, None
+        facts = [each for each in self.pending if each.is_fact and not self.is_lost]
+        self.row.seq, self.state, self._index, self.pending = fresh.row.seq, fresh.state, fresh._index, []
+        self._snapshotter = fresh._snapshotter
+        for fact in facts:
+            self.add(fact.event, *fact.riders)
 
-    def _add(self, event: Event, is_fact: bool) -> None:
-        self.pending.append(_Pending(*applied(self.state, event, self.store.now()), is_fact))
+    def _take(self, row: Row, news: Sequence[StoredEvent]) -> bool:
+        """Fold in what others have written. If that fails, the state is spoilt, and a new reading finds out why."""
+        try:
+            history.folded(Span(row.id, row.seq, news), self.state, None, self._snapshotter)
+        except (BadLog, NewerEvent):
+            return False
+        self.row, self._index = row, index_of(self.state)
+        return True
+
+    def _add(self, item: Event | Rider, is_fact: bool) -> None:
+        if not isinstance(item, Event):
+            self.pending[-1].riders += (item,)
+            return
+        try:
+            event, stored = applied(self.state, item, self.store.now(), self.store.format)
+        except BadLog as error:
+            self._snapshotter.is_on = False  # a part of the state may have taken the event before another refused it
+            raise BadEvent(f"Its `{item.__struct_config__.tag}` event cannot be stored: {error}.") from error
+        self.pending.append(_Pending(event, stored, is_fact))
+        self._snapshotter.note(self.state)
 
     def _as_append(self, release: bool) -> Append:
         row, index = self.row, index_of(self.state)
+        riders = [rider for each in self.pending for rider in each.riders]
         return Append(
             row.id,
             row.seq,
@@ -143,7 +178,8 @@ class TaskLog:
             self.store.now(),
             reindex=index != self._index or row.quarantine is not None,
             release=release,
-            clear_live=release or (self._has_live_text and row.id not in self.store.replies),
+            clear_partial_reply=release or (self._has_partial_reply and row.id not in self.store.replies),
+            riders=riders + self._snapshotter.riders(self.state, is_release=release),
         )
 
     def _committed(self, append: Append, started: float) -> None:
@@ -151,7 +187,8 @@ class TaskLog:
         del self.pending[: len(events)]
         self.row.seq += len(events)
         self.row.quarantine, self._index = None, append.index
-        self._has_live_text = self._has_live_text and (not append.clear_live or self.row.id in self.store.replies)
+        if append.clear_partial_reply and self.row.id not in self.store.replies:
+            self._has_partial_reply = False
         if append.release:
             self.row.worker, self.is_lost = None, True
         took_s = time.perf_counter() - started
@@ -160,7 +197,7 @@ class TaskLog:
 
 
 async def amend(
-    store: Store, task: str, decide: Callable[[State, Row], Iterable[Event]], *, taking_from: str | None = None
+    store: Store, task: str, decide: Callable[[State, Row], Iterable[Event | Rider]], *, taking_from: str | None = None
 ) -> TaskLog:
     """Add to the log of a task that this process does not hold, and release it if it is `taking_from` a worker.
 
@@ -174,25 +211,28 @@ async def amend(
             row, news = tasks.get_with_events(connection, task, log.row.seq, lock=True)
             if row is None:
                 raise NotFound(f"Task {task} has just been deleted.")
-            log._take(row, news)
+            if not log._take(row, news):
+                raise NotInSnapshot
             if taking_from not in (None, row.worker):
                 return
-            for event in decide(log.state, row):
-                log._add(event, False)
+            for item in decide(log.state, row):
+                log._add(item, False)
             if log.pending or taking_from or row.quarantine:
                 attempt = log._as_append(release=taking_from is not None)
                 tasks.append(connection, [attempt])
 
+    reading = Reading()
     while True:
-        log, attempt, started = await TaskLog.load(store, task), None, time.perf_counter()
+        log, attempt, started = await TaskLog.open(store, task, reading), None, time.perf_counter()
         try:
             await store.write_once(decide_and_append, log, announce=True)
         except Unavailable as error:
             await store.wait_out(error)
             if attempt is None or not await _was_applied(store, attempt):
                 continue
-        except BadLog as error:
-            raise await quarantine(store, task, error) from error
+        except NotInSnapshot:
+            reading = Reading(is_whole=True)
+            continue
         if attempt is not None:
             store.appended(attempt, log.row.worker)
             log._committed(attempt, started)
@@ -204,8 +244,8 @@ async def _was_applied(store: Store, append: Append) -> bool:
     return await store.write(tasks.holds, append.events[-1]) if append.events else False
 
 
-def applied(state: State, event: Event, at: float) -> tuple[Event, StoredEvent]:
+def applied(state: State, event: Event, at: float, version: int) -> tuple[Event, StoredEvent]:
     """Fold a new event in, and give it as it will be stored."""
-    event, data = codec.storable(event)
+    event, data = codec.storable(event, version)
     fold.apply(state, event, at)
-    return event, StoredEvent(state.id, state.seq, at, state.status.value, codec.EVENT_VERSION, data)
+    return event, StoredEvent(state.id, state.seq, at, state.status.value, version, data)

@@ -11,23 +11,23 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from perdure.core import codec, transitions
-from perdure.core.codec import BadLog
+from perdure.core import checks, codec, format_1, transitions
+from perdure.core.codec import BadLog, NewerEvent
 from perdure.core.errors import ConfigError, Refused
-from perdure.core.events import Event, TaskCreated
+from perdure.core.events import Event, MessageQueued, TaskCreated
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
 from perdure.core.views import index_of
 from perdure.process.atomic_files import TEMPORARY, write_atomically
+from perdure.runtime.log import history
 from perdure.runtime.log.creation import new_row
-from perdure.runtime.log.history import folded_line, history_of
-from perdure.runtime.log.task_log import TaskLog, applied
+from perdure.runtime.log.task_log import applied
 from perdure.store import kin, tasks
 from perdure.store.dialect import Connection, StoredEvent
 from perdure.store.store import Store
 from perdure.store.tasks import NewTask
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1024**3
 _ID = "[a-z0-9]{12}"
 
@@ -60,7 +60,7 @@ class _File(Struct):
 
 
 async def export(store: Store, task: str, path: Path) -> None:
-    await TaskLog.load(store, task)  # a log that could not be imported is no archive
+    await history.load(store, task, history.Reading(is_whole=True))  # a log that could not be imported is no archive
     logs = await store.read(_logs_for, task)
     data = msgspec.json.encode(_File("perdure-task", VERSION, task, logs)) + b"\n"
     if len(data) > MAX_BYTES:
@@ -73,7 +73,8 @@ async def export(store: Store, task: str, path: Path) -> None:
 
 async def import_file(store: Store, path: Path) -> str:
     """Store all of the file or nothing, and give its task's id."""
-    task, new = await asyncio.to_thread(_read, path, store.now())
+    await store.is_current()
+    task, new = await asyncio.to_thread(_read, path, store.now(), store.format)
     await store.write(_insert, path, task, new)
     store.hint()
     return task
@@ -104,7 +105,7 @@ def _logs_for(connection: Connection, task: str) -> list[_Log]:
     return logs
 
 
-def _read(path: Path, now: float) -> tuple[str, list[NewTask]]:
+def _read(path: Path, now: float, format: int) -> tuple[str, list[NewTask]]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} has more than {MAX_BYTES:,} bytes, which is the limit for a task's file.")
@@ -112,9 +113,12 @@ def _read(path: Path, now: float) -> tuple[str, list[NewTask]]:
         if isinstance(found, dict) and found.get("format") == "perdure-task" and found["version"] > VERSION:
             raise _newer(path)
         file = msgspec.convert(found, _File)
-        if any(event.version > codec.EVENT_VERSION for log in file.logs for event in log.events):
-            raise _newer(path)
-        return file.task, list(_as_tasks(file, now))
+        tasks = list(_as_tasks(file, now, format))
+        if any(event.version > format for task in tasks for event in task.events):
+            raise format_1.not_yet(f"Importing {path}")
+        return file.task, tasks
+    except NewerEvent:
+        raise _newer(path) from None
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from error
     except ConfigError:
@@ -127,8 +131,9 @@ def _newer(path: Path) -> ConfigError:
     return ConfigError(f"{path} is from a newer release. Upgrade Perdure to import it.")
 
 
-def _as_tasks(file: _File, now: float) -> Iterator[NewTask]:
-    position = [log.id for log in file.logs].index(file.task)
+def _as_tasks(file: _File, now: float, format: int) -> Iterator[NewTask]:
+    places = {log.id: number for number, log in enumerate(file.logs)}
+    position = places[file.task]
     events = {
         log.id: [
             StoredEvent(log.id, it.seq, it.at, it.status.value, it.version, msgspec.json.encode(it.event))
@@ -137,9 +142,35 @@ def _as_tasks(file: _File, now: float) -> Iterator[NewTask]:
         for log in file.logs
     }
     for number, log in enumerate(file.logs):
-        state = folded_line(history_of((log.id, log.seq, events[log.id]), lambda name, seq: events[name][:seq]))
-        added = [applied(state, event, now)[1] for event in _arriving(state, log.worker, number < position)]
-        yield NewTask(new_row(state), index_of(state), log.key, events[log.id] + added)
+        state = history.folded_line(history.line_of(log.id, log.seq, lambda name, seq: events[name][:seq]))
+        try:
+            _check(log, state, events[log.id], places)
+        except ConfigError as error:
+            raise ValueError(f"in task {log.id}: {str(error).rstrip('.')}") from error
+        added = [applied(state, event, now, format)[1] for event in _arriving(state, log.worker, number < position)]
+        yield NewTask(new_row(state), index_of(state), log.key, events[log.id] + added, format)
+
+
+def _check(log: _Log, state: State, events: list[StoredEvent], places: dict[str, int]) -> None:
+    """Refuse what `submit` and the controls would have refused, since the store and its workers rely on that."""
+    checks.name(state.agent, "The agent's name")
+    for setting, label in {"The user": state.user, "The key": log.key, "The worker": log.worker}.items():
+        if checks.label(label, setting) != label:
+            raise ConfigError(f"{setting} is {label!r:.100}, with space at one end.")
+    is_related = (
+        state.parent is not None and re.fullmatch(_ID, state.parent) and places.get(state.parent, -1) < places[log.id]
+    )
+    if (state.parent, state.relation) != (None, None) and not (is_related and state.relation):
+        raise ConfigError(f"Its parent is {state.parent!r:.100}, which is no task that comes before it.")
+    for stored in events:
+        codec.check_nesting(stored.data)
+        match codec.decode(stored.version, stored.data):
+            case TaskCreated(relation="child"):  # a model wrote its prompt
+                pass
+            case TaskCreated(prompt=text, relation=relation) if text.text or relation != "fork":
+                checks.text(text.text, "prompt")
+            case MessageQueued(text=text):
+                checks.text(text.text, "message")
 
 
 def _arriving(state: State, worker: str | None, is_history: bool) -> Iterator[Event]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, time, timedelta
 from pathlib import Path
 
-from perdure.core.errors import ConfigError, NotFound, PerdureError, Quarantined, Refused
+from perdure.core.errors import ConfigError, FromNewerRelease, NotFound, PerdureError, Quarantined, Refused
 from perdure.runtime.upkeep import archive
 from perdure.store import kin, removal, tasks
 from perdure.store.dialect import Connection
@@ -84,6 +84,6 @@ async def _archived(store: Store, task: str, folder: Path) -> bool:
         await archive.export(store, task, folder / f"{task}.json")
     except OSError as error:
         raise ConfigError(f"The archive folder cannot be made: {error}. Choose another.") from error
-    except (NotFound, Quarantined):  # another worker was first, or it must be kept
+    except (NotFound, Quarantined, FromNewerRelease):  # another worker was first, or it must be kept
         return False
     return True

@@ -20,7 +20,7 @@ def timed_out(state: State) -> Failed:
 
 
 async def sweep(store: Store) -> bool:
-    """Say whether any was due, since more may be."""
+    """Say whether anything moved, since more may be due."""
 
     def expire(state: State, row: Row) -> Iterator[Event]:
         now = store.now()
@@ -28,8 +28,9 @@ async def sweep(store: Store) -> bool:
         if row.worker is None and state.deadline is not None and state.deadline <= now:
             yield timed_out(state)
 
-    due = await store.read(tasks.expired, store.now(), AT_ONCE)
-    for task in due:
+    has_moved = False
+    for task in await store.read(tasks.expired, store.now(), AT_ONCE):
         with suppress(Refused):
             await amend(store, task, expire)
-    return bool(due)
+            has_moved = True
+    return has_moved

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
-from perdure.core.errors import Refused
+from perdure.core.errors import FromNewerRelease, Refused
 from perdure.core.transitions import recovering
 from perdure.runtime.log.task_log import amend
 from perdure.store import workers
@@ -25,6 +24,7 @@ class Recovery:
         self.load: dict[str, int] = {}  # how many tasks each worker held at the latest sweep
         self._store = store
         self._me = me
+        self._newer: set[str] = set()  # lost workers whose tasks only a newer release can recover
         self._outages = store.outages
 
     async def sweep(self, only: str | None = None) -> None:
@@ -33,7 +33,7 @@ class Recovery:
         if store.outages != self._outages:
             self.suspects, self._outages = {}, store.outages
         suspects = {}
-        for worker in sorted({*self.load, *rows} - {self._me}):
+        for worker in sorted({*self.load, *rows} - {self._me, *self._newer}):
             if only not in (None, worker):
                 continue
             is_gone = store.presence.is_gone(worker)
@@ -65,14 +65,20 @@ class Recovery:
         store = self._store
 
         async def recover(task: str) -> None:
-            with suppress(Refused):  # quarantined or deleted, and no obstacle to the rest
+            try:
                 await amend(store, task, lambda state, _: recovering(state, worker, is_gone), taking_from=worker)
+            except FromNewerRelease:
+                self._newer.add(worker)
+            except Refused:  # quarantined or deleted, and no obstacle to the rest
+                pass
 
         held = await store.read(workers.held_by, worker)
         level = logging.INFO if is_gone and not held else logging.WARNING if is_gone else logging.ERROR
         _log.log(level, "Worker %s is lost: %s. Tasks released: %d.", worker, cause, len(held))
         for start in range(0, len(held), 16):
             await asyncio.gather(*(recover(row.id) for row in held[start : start + 16]))
+        if worker in self._newer:
+            return
         # Last, so that a sweep which stops halfway leaves the next one the same evidence.
         await store.write(workers.remove, worker)
         if is_gone:

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import msgspec
 
+from perdure.core.content import Content
 from perdure.core.errors import ConfigError
 from perdure.core.events import TaskCreated
 from perdure.core.settings import Settings
@@ -75,9 +76,9 @@ async def sweep(store: Store, agents: Mapping[str, AgentSpec]) -> bool:
         try:
             next_at = next_after(schedule.cron, schedule.zone, now)  # from now, so that downtime costs one run at most
             order = msgspec.json.decode(schedule.order, type=Order)
-            settings = order.settings or agents[schedule.agent].snapshot(order.mode)
-            created = TaskCreated(schedule.agent, order.prompt, settings, schedule.user)
-            task = creation.new_task(creation.id_from(f"{schedule.id} {schedule.next_at}"), created, now)
+            settings = order.settings or agents[schedule.agent].task_settings(order.mode)
+            created = TaskCreated(schedule.agent, Content(order.prompt), settings, schedule.user)
+            task = creation.new_task(store, creation.id_from(f"{schedule.id} {schedule.next_at}"), created)
         except (ConfigError, msgspec.DecodeError) as error:
             _log.error("Schedule %s made no task: %s", schedule.id, error)
         await store.write(schedules.fire, schedule, task, next_at)

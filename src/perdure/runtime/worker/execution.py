@@ -2,115 +2,187 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
+from perdure.core import codec, transitions
 from perdure.core import events as e
-from perdure.core import transitions
+from perdure.core.codec import BadEvent
 from perdure.core.errors import ConfigError, PerdureError, StoreError, TaskFailed
+from perdure.core.requests import abandoning
+from perdure.core.settings import Settings
 from perdure.core.state import State
-from perdure.core.status import CLAIMABLE, WORKING, Status
-from perdure.runtime.calls.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
+from perdure.core.status import RUNNABLE, WORKING, Status
+from perdure.process.waiting import outlast
+from perdure.runtime.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
+from perdure.runtime.hold import SETTLING_PASSES, Hold
 from perdure.runtime.log.task_log import Stopped
-from perdure.runtime.run import Run
+from perdure.runtime.port import BuiltInRun, Engine
 from perdure.runtime.upkeep.deadlines import timed_out
 from perdure.tools.failures import describe
 
-Verdict = e.Completed | TaskFailed | None  # None: the engine was stopped, or has let go
+Verdict = e.Completed | TaskFailed | list[e.Wait]  # the list is empty if the engine was stopped, and did not wait
 
 _log = logging.getLogger("perdure.task")
 
 
-async def execute(run: Run) -> None:
-    log = run.log
-    with _hearing_controls(run), suppress(Stopped):
+async def execute(hold: Hold, engine_for: Callable[[Settings], Engine]) -> None:
+    log = hold.log
+    with _hearing_controls(hold), suppress(Stopped):
         while not log.is_lost:
-            verdict = None
-            if _can_work(run):
-                await log.commit(lambda state: transitions.starting(state, run.now()))
-                verdict = await _run_engine(run)
-            elif run.state.status not in WORKING or run.state.wake_at or run.state.awaits_children or run.is_leaving:
-                await run.wait(lambda: _can_work(run) or not _lingers(run))
-            await log.commit(partial(_ending, run, verdict), release=lambda: not (_can_work(run) or _lingers(run)))
+            verdict: Verdict = []
+            if _can_work(hold):
+                await log.commit(lambda state: transitions.starting(state, hold.now()))
+                verdict = _storable(await _verdict_of(hold, engine_for))
+            elif hold.state.status not in WORKING or hold.state.waits.blocked or hold.is_leaving:
+                await hold.until(lambda: _can_work(hold) or not _lingers(hold))
+            await log.commit(partial(_ending, hold, verdict), release=lambda: not (_can_work(hold) or _lingers(hold)))
 
 
-def _can_work(run: Run) -> bool:
-    state = run.state
-    is_waiting = state.open_requests or state.awaits_children or (state.wake_at or 0) > run.now()
-    return state.status in CLAIMABLE and not (is_waiting or state.pause_requested or run.is_leaving)
+def _can_work(hold: Hold) -> bool:
+    state = hold.state
+    is_held_back = state.waits.is_blocked(hold.now()) or state.lifecycle.pause_requested or hold.is_leaving
+    return state.status in RUNNABLE and not is_held_back
 
 
-def _lingers(run: Run) -> bool:
+def _lingers(hold: Hold) -> bool:
     """A task is held while a call of it may still act, so that its result is recorded and a cancel waits for it."""
-    if run.must_let_go():
+    if hold.must_let_go():
         return False
-    return bool(run.stragglers) if run.state.status is Status.CANCELLING else any(run.stragglers.values())
+    return bool(hold.stragglers) if hold.state.status is Status.CANCELLING else any(hold.stragglers.values())
 
 
-async def _run_engine(run: Run) -> Verdict:
+async def _verdict_of(hold: Hold, engine_for: Callable[[Settings], Engine]) -> Verdict:
+    hold.is_halted, hold.failure, hold.is_unwinding = False, None, False
     try:
-        with _time_limit(run):
-            if run.must_stop():
-                return None
-            return e.Completed(await run.agent.engine_for(run.state.settings).run(run))
-    except Stopped:
-        return None
+        with _time_limit(hold):
+            if hold.must_stop():
+                return []
+            if error := hold.state.work and hold.state.work.engine_error:
+                raise ConfigError(f"The engine's state cannot take {error}. Mend its class, and retry the task.")
+            return await _run(hold, engine_for(hold.state.settings))
     except TaskFailed as failure:
         return failure
     except (StoreError, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
         raise
+    except ConfigError as error:
+        return TaskFailed("runtime_error", str(error))
     except BaseException as error:
-        if isinstance(error, BaseExceptionGroup) and error.subgroup(Stopped):
-            return None
-        if isinstance(error, ConfigError):
-            return TaskFailed("runtime_error", str(error))
         # The message may quote a payload, so it goes to the task's log, and the process's gets only the place.
-        _log.error("The engine of task %s raised %s.", run.state.id, _origin(error), extra={"task": run.state.id})
+        _log.error("The engine of task %s raised %s.", hold.state.id, _origin(error), extra={"task": hold.state.id})
         return TaskFailed("runtime_error", describe(error))
     finally:
-        if text := run.log.end_stream():
-            run.stage(e.ReplyInterrupted(text))
+        if text := hold.log.end_stream():
+            hold.add(e.ReplyInterrupted(text))
 
 
-def _ending(run: Run, verdict: Verdict, state: State) -> Iterator[e.Event]:
+async def _run(hold: Hold, engine: Engine) -> Verdict:
+    """Let the engine run until it ends, or until none of its work is busy and it is waiting or must stop."""
+
+    async def contained() -> object:
+        try:
+            return await engine.run(run)
+        except SystemExit as error:  # asyncio would let it end the worker
+            raise TaskFailed("runtime_error", f"The code called sys.exit({error.code!r}).") from None
+
+    def is_at_a_standstill() -> bool:
+        return not hold.is_busy() and (hold.must_stop() or bool(hold.waits()))
+
+    run = BuiltInRun[Any](hold)
+    work = asyncio.ensure_future(contained())
+    try:
+        while not work.done() and not await _lasts(is_at_a_standstill):
+            await hold.until(is_at_a_standstill, work)
+        has_ended, waits = work.done(), [] if hold.is_halted else hold.waits()
+        hold.halt()
+        if hold.is_busy():  # a step that the code left running
+            await hold.until(lambda: not hold.is_busy())
+    finally:
+        hold.is_halted = hold.is_unwinding = True
+        if left := [it for it in dict.fromkeys([work, *(each.task for each in hold.activities)]) if it and it.cancel()]:
+            await outlast(*left)
+        run.close()
+    error = None if work.cancelled() else work.exception()
+    if hold.failure is not None:
+        raise hold.failure
+    if not has_ended:
+        return waits
+    if work.cancelled():
+        raise TaskFailed("runtime_error", "The code let out a CancelledError, from something that it had cancelled.")
+    run.conclude(error)
+    return e.Completed(work.result())
+
+
+async def _lasts(condition: Callable[[], bool]) -> bool:
+    """Whether it still holds once the engine's other branches have had the chance to take their next steps."""
+    for _ in range(2 * SETTLING_PASSES):
+        if not condition():
+            return False
+        await asyncio.sleep(0)
+    return condition()
+
+
+def _storable(verdict: Verdict) -> Verdict:
+    """An ending that could not be read back fails the task, which would otherwise be run again for ever."""
+    try:
+        if not isinstance(verdict, list):
+            codec.storable(e.Failed(verdict.reason, verdict.error) if isinstance(verdict, TaskFailed) else verdict)
+    except BadEvent as error:
+        said = f" It failed with: {verdict!s:.1000}" if isinstance(verdict, TaskFailed) else ""
+        return TaskFailed("runtime_error", f"{error}{said}")
+    return verdict
+
+
+def _ending(hold: Hold, verdict: Verdict, state: State) -> Iterator[e.Event]:
     """A recorded cancel stands; then pause goes over failure, and failure over completion."""
+    lifecycle = state.lifecycle
     if state.status is Status.CANCELLING:
-        if not _lingers(run):
-            yield from transitions.cancelled(state, unconfirmed=bool(run.stragglers))
+        if not _lingers(hold):
+            yield from transitions.cancelled(state, unconfirmed=bool(hold.stragglers))
     elif state.status not in WORKING:
         return
-    elif state.pause_requested:
+    elif lifecycle.pause_requested:
         yield e.Paused()
     elif isinstance(verdict, TaskFailed):
         yield e.Failed(verdict.reason, verdict.error)
-        if isinstance(verdict, PassingFailure) and state.automatic_retries < AUTOMATIC_RETRIES:
-            wait_s = verdict.passes_in_s + task_backoff_s(state.automatic_retries, run.shared.chance)
-            yield e.RetryStarted(automatic=True, wake_at=run.now() + wait_s)
-    elif verdict is not None and state.queue:
-        yield from transitions.delivering(state, answer_has_ended=True)
-    elif verdict is not None:
-        if state.status is Status.PLANNING:
-            yield e.Running()
-        yield verdict
-    elif run.is_overdue:
+        if isinstance(verdict, PassingFailure) and lifecycle.automatic_retries < AUTOMATIC_RETRIES:
+            wait_s = verdict.passes_in_s + task_backoff_s(lifecycle.automatic_retries, hold.shared.chance)
+            yield e.RetryStarted(automatic=True, wake_at=hold.now() + wait_s)
+    elif isinstance(verdict, e.Completed):
+        yield from _completing(state, verdict)
+    elif hold.is_overdue:
         yield timed_out(state)
-    elif state.open_requests:
-        yield e.WaitingUser()
+    else:
+        yield from transitions.suspending(state, verdict)
+
+
+def _completing(state: State, completed: e.Completed) -> Iterator[e.Event]:
+    if children := tuple(state.journal.children):  # the code did not wait for them, but none may outlive its parent
+        yield from transitions.suspending(state, [e.Wait("children", operations=children)])
+        return
+    yield from abandoning(state, state.journal.open, "the engine gave its answer without it")
+    if state.waits.queue:
+        yield from transitions.delivering(state, answer_has_ended=True)
+        return
+    if state.status is Status.PLANNING:
+        yield e.Running()
+    yield completed
 
 
 @contextmanager
-def _time_limit(run: Run) -> Iterator[None]:
+def _time_limit(hold: Hold) -> Iterator[None]:
     timer: asyncio.TimerHandle | None = None
 
     def check() -> None:
         nonlocal timer
-        deadline = run.state.deadline  # it moves if the task has waited for a person meanwhile
-        run.is_overdue = deadline is not None and deadline <= run.now()
-        if run.is_overdue:
-            run.notify()
-        elif run.state.settings.timeout is not None:
-            timer = asyncio.get_running_loop().call_later(max(deadline - run.now(), 0.001) if deadline else 1, check)
+        deadline = hold.state.deadline  # it moves if the task has waited for a person meanwhile
+        hold.is_overdue = deadline is not None and deadline <= hold.now()
+        if hold.is_overdue:
+            hold.notify()
+        elif hold.state.settings.timeout is not None:
+            timer = asyncio.get_running_loop().call_later(max(deadline - hold.now(), 0.001) if deadline else 1, check)
 
     check()
     try:
@@ -121,8 +193,8 @@ def _time_limit(run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def _hearing_controls(run: Run) -> Iterator[None]:
-    log = run.log
+def _hearing_controls(hold: Hold) -> Iterator[None]:
+    log = hold.log
     reader: asyncio.Task[None] | None = None
 
     def is_behind() -> bool:

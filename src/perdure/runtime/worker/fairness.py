@@ -2,9 +2,46 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from perdure.store.workers import Lane
+from perdure.store import claims
+from perdure.store.claims import Lane
+from perdure.store.dialect import Connection
+
+SPARE_LANES = 32  # looked at beyond the free slots, so that a user who has fewer running can go first
+
+
+class Rota:
+    """Whose turn it is. Where an agent has more lanes than one look reads, its turns go round in the order of names."""
+
+    def __init__(self) -> None:
+        self._served: dict[Lane | str, float] = {}  # when a lane, or an agent whose turns go round, last got a slot
+        self._cursors: dict[str, Lane] = {}  # the lane after which that agent's next look begins
+
+    def look(self, connection: Connection, agents: Sequence[str], free: int) -> list[Lane]:
+        """Lanes that have due tasks, with the one whose turn it is first."""
+        limit, ranks, cursors = free + SPARE_LANES, dict[Lane, tuple[float, float]](), dict[str, Lane]()
+        for agent in agents:
+            after = self._cursors.get(agent)
+            lanes = claims.lanes(connection, agent, after, limit)
+            if after is not None and len(lanes) < limit:
+                lanes |= claims.lanes(connection, agent, None, limit - len(lanes))
+            if len(lanes) < limit:  # these are all: first the one that has waited longest for a slot, then the oldest
+                ranks |= {lane: (self._served.get(lane, 0), ready_at) for lane, ready_at in lanes.items()}
+            else:
+                ranks |= {lane: (self._served.get(agent, 0), place) for place, lane in enumerate(lanes)}
+                cursors[agent] = next(reversed(lanes))  # if none of these can be served, the next look goes past them
+        self._cursors = cursors
+        self._served = {name: at for name, at in self._served.items() if name in ranks or name in cursors}
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def serve(self, lanes: Sequence[Lane], served: Collection[Lane], now: float) -> None:
+        """Note which lanes of the latest look got a slot."""
+        for lane in lanes:
+            if lane in served:
+                self._served[lane] = now
+                if lane.agent in self._cursors:
+                    self._served[lane.agent], self._cursors[lane.agent] = now, lane
 
 
 def allot(

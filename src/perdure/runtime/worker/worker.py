@@ -11,22 +11,28 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
-from perdure.core.errors import Refused, StoreError
+from perdure.core.engine_state import EngineState
+from perdure.core.errors import ConfigError, Refused, StoreError
+from perdure.core.settings import Settings
 from perdure.core.views import Row
 from perdure.runtime import tracing
 from perdure.runtime.agent import AgentSpec
+from perdure.runtime.hold import Hold, Shared
 from perdure.runtime.log.creation import new_id
+from perdure.runtime.log.history import Reading, TooNew
 from perdure.runtime.log.task_log import TaskLog
-from perdure.runtime.run import Run, Shared
+from perdure.runtime.port import Engine
 from perdure.runtime.upkeep import children, deadlines, schedules
 from perdure.runtime.upkeep.recovery import Recovery
 from perdure.runtime.worker import fairness
 from perdure.runtime.worker.execution import execute
-from perdure.store import kin, workers
+from perdure.store import claims, kin, workers
+from perdure.store.claims import Lane
 from perdure.store.dialect import Connection, Unavailable
 from perdure.store.store import Store
-from perdure.store.workers import Lane, WorkerRow
+from perdure.store.workers import WorkerRow
 
 TICK_S = 0.25
 DRAIN_S = 25.0
@@ -34,6 +40,11 @@ HAND_BACK_S = 8  # after the grace: for calls to wind down, and for the last com
 AFTER_ERROR_S = 5
 
 _log = logging.getLogger("perdure.worker")
+
+
+class RunnableAgent(AgentSpec, Protocol):
+    def engine_for(self, settings: Settings) -> Engine:
+        """Raises ConfigError if the agent no longer has the engine that the task began on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +59,7 @@ class Worker:
     def __init__(
         self,
         store: Store,
-        agents: Mapping[str, AgentSpec],
+        agents: Mapping[str, RunnableAgent],
         limits: Limits,
         chance: random.Random,
         *,
@@ -69,19 +80,18 @@ class Worker:
         self._presence = store.database.presence()
         self._recovery = Recovery(store, self.id)
         self._held: dict[tuple[str, int], asyncio.Task[None]] = {}  # by task and epoch
-        self._runs: list[Run] = []
-        self._served: dict[Lane, float] = {}
+        self._holds: list[Hold] = []
+        self._rota = fairness.Rota()
+        self._is_registered = False
         self._wake = asyncio.Event()
         self._idlers: list[asyncio.Future[None]] = []
         self._loops: list[asyncio.Task[None]] = []
         self._is_stopping = False
 
     async def start(self) -> None:
-        store = self._store
-        self._presence.begin(self._row, self._limits.heartbeat_s)
-        self._shared.hold_fds = self._presence.hold_fds
-        await store.write(workers.beat, self._row, store.now())
-        store.on_hint(self._wake.set)
+        if await self._store.is_current():
+            await self._register()
+        self._store.on_hint(self._wake.set)
         self._loops = [asyncio.create_task(self._serve()), asyncio.create_task(self._mind_lease())]
         _log.info("Worker %s has started, for: %s.", self.id, ", ".join(self._agents))
 
@@ -106,22 +116,41 @@ class Worker:
         for left in (*self._loops, *self._held.values()):
             left.cancel()
         self._presence.end(is_clean=is_clean)
-        if is_clean:
+        if is_clean and self._is_registered:
             with suppress(Unavailable, StoreError):  # else another worker clears up
                 await store.write_once(workers.remove, self.id)
                 self._presence.forget(self.id)
         _log.info("Worker %s has stopped.", self.id)
 
     def hurry(self, grace_s: float) -> None:
-        for run in self._runs:
-            run.leave(grace_s)
+        for hold in self._holds:
+            hold.leave(grace_s)
+
+    async def _register(self) -> None:
+        self._row.started_at = self._store.now()
+        self._presence.begin(self._row, self._limits.heartbeat_s)
+        self._shared.hold_fds, self._is_registered = self._presence.hold_fds, True
+        await self._store.write(workers.beat, self._row, self._store.now())
+
+    async def _upgrade_store(self) -> bool:
+        """Older workers must never meet our events, so we work only once they have all gone, cleanly or not."""
+        await self._recovery.sweep()
+        if await self._store.upgrade():
+            _log.info("The store has been upgraded, and worker %s begins to work.", self.id)
+            await self._register()
+        return self._is_registered
 
     async def _serve(self) -> None:
         loop, sweep_at = asyncio.get_running_loop(), 0.0
+        if not self._is_registered:
+            _log.warning("Worker %s takes no task until all workers of the older release have stopped.", self.id)
         while not self._is_stopping:
             self._wake.clear()
             idlers, is_busy, wait_s = list(self._idlers), bool(self._held), TICK_S
             try:
+                if not self._is_registered and not await self._upgrade_store():
+                    await asyncio.sleep(TICK_S)
+                    continue
                 if loop.time() >= sweep_at or (idlers and not is_busy):
                     is_busy |= await self._sweep()
                     sweep_at = loop.time() + TICK_S
@@ -164,28 +193,36 @@ class Worker:
         free = limits.concurrency - len(self._held)
         if free <= 0 or self._has_lost_lease():
             return store.now()
-        only, lanes, busy = await store.read(self._look)
+        only, lanes, busy, wake_at = await store.read(self._look, free)
         now = store.now()
-        self._served = {lane: at for lane, at in self._served.items() if lane in lanes}
-        due = sorted((lane for lane in lanes if lanes[lane] <= now), key=lambda x: (self._served.get(x, 0), lanes[x]))
-        allot = partial(fairness.allot, due, free, self._agent_limits, limits.user_concurrency)
+        if wake_at is not None and wake_at <= now:
+            await store.write_once(claims.wake, now)
+            self._wake.set()
+        allot = partial(fairness.allot, lanes, free, self._agent_limits, limits.user_concurrency)
         if not self._is_stopping and allot(busy):
             is_limited = bool(self._agent_limits or limits.user_concurrency)
-            for row in await store.write_once(workers.claim, self.id, now, allot, is_limited, only):
-                self._served[Lane(row.agent, row.user or "")] = now
+            rows = await store.write_once(claims.claim, self.id, allot, is_limited, only)
+            self._rota.serve(lanes, {Lane(row.agent, row.user or "") for row in rows}, now)
+            for row in rows:
                 self._begin(row)
                 self._wake.set()  # a short lane may have left slots over
-        return min(lanes.values(), default=float("inf"))
+        return now if lanes else wake_at or float("inf")
 
-    def _look(self, connection: Connection) -> tuple[list[str] | None, dict[Lane, float], Counter[Lane]]:
+    def _look(
+        self, connection: Connection, free: int
+    ) -> tuple[list[str] | None, list[Lane], Counter[Lane], float | None]:
+        agents, wake_at = claims.outlook(connection)
         only = None if self._only is None else [self._only, *kin.descendants(connection, self._only)]
-        every = workers.lanes(connection, only)
-        for agent in {lane.agent for lane in every} - self._heard_of:
+        if only is not None:
+            among = claims.lanes_among(connection, only) if agents else {}
+            agents, lanes = [lane.agent for lane in among], [lane for lane in among if lane.agent in self._agents]
+        else:
+            lanes = self._rota.look(connection, [agent for agent in agents if agent in self._agents], free)
+        for agent in set(agents) - self._heard_of:
             self._heard_of.add(agent)
             _log.info("Tasks wait for the agent %s, which worker %s does not know. See --app.", agent, self.id)
-        lanes = {lane: at for lane, at in every.items() if lane.agent in self._agents}
         is_limited = lanes and (self._agent_limits or self._limits.user_concurrency)
-        return only, lanes, workers.busy_lanes(connection) if is_limited else Counter()
+        return only, lanes, claims.busy_lanes(connection) if is_limited else Counter(), wake_at
 
     def _begin(self, row: Row) -> None:
         def ended(_: object) -> None:
@@ -198,17 +235,21 @@ class Worker:
 
     async def _hold(self, row: Row) -> None:
         try:
-            log = await TaskLog.load(self._store, row.id)
+            agent = self._agents[row.agent]
+            log = await TaskLog.open(self._store, row.id, Reading(partial(_state_class, agent)))
             if log.row.epoch != row.epoch:
                 return
-            self._runs.append(run := Run(log, self._agents[row.agent], self._shared))
+            self._holds.append(hold := Hold(log, agent, self._shared))
             try:
                 if self._is_stopping:
-                    run.leave(0)
+                    hold.leave(0)
                 with tracing.task_span(log):
-                    await execute(run)
+                    await execute(hold, agent.engine_for)
             finally:
-                self._runs.remove(run)
+                self._holds.remove(hold)
+        except TooNew as error:
+            _log.info("Task %s is left to the workers of a newer release.", row.id, extra={"task": row.id})
+            await self._store.write(claims.leave_to_newer, row.id, row.epoch, error.version)
         except Refused:  # quarantined or deleted
             return
         except Exception as error:  # the task is still ours, and a later sweep starts it again from its log
@@ -222,9 +263,16 @@ class Worker:
     async def _mind_lease(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            if self._has_lost_lease() and not all(run.is_leaving for run in self._runs):
+            if self._has_lost_lease() and not all(hold.is_leaving for hold in self._holds):
                 _log.error("Worker %s could not renew its lease, so it stops its own work.", self.id)
                 self.hurry(0)
+
+
+def _state_class(agent: RunnableAgent, settings: Settings) -> type[EngineState]:
+    try:
+        return getattr(agent.engine_for(settings), "state", EngineState)
+    except ConfigError:  # running the task says so
+        return EngineState
 
 
 def _is_bug(error: Exception) -> bool:

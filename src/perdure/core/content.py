@@ -1,0 +1,72 @@
+"""Content: what a prompt, a message or a tool's result holds. It is a sequence of parts, each of which is text, a JSON
+value or a reference to a file."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+
+class Data(Struct, frozen=True, tag="json", gc=False):
+    """A JSON value. It is kept as text, so that no digit changes on the way to the model."""
+
+    json: str
+
+    @property
+    def value(self) -> Any:
+        return json.loads(self.json)
+
+
+class FileRef(Struct, frozen=True, tag="file", gc=False):
+    """A file that is stored outside the events."""
+
+    file: str
+    media_type: str
+    name: str | None = None
+
+
+Part = str | Data | FileRef
+
+
+class Content:
+    __slots__ = ("parts", "text")
+
+    def __init__(self, *parts: Part) -> None:
+        self.parts: tuple[Part, ...] = parts
+        # All the parts as text, for readers that take nothing else.
+        self.text: str = parts[0] if len(parts) == 1 and type(parts[0]) is str else "\n\n".join(map(_as_text, parts))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Content) and other.parts == self.parts
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+    def __repr__(self) -> str:
+        return f"Content({', '.join(map(repr, self.parts))})"
+
+
+def content_of(value: Any) -> Content:
+    """Text as text, and any other JSON value as data."""
+    return Content(value if isinstance(value, str) else Data(json.dumps(value)))
+
+
+def to_stored(content: object) -> object:
+    """msgspec's `enc_hook`. Content that is one text is stored as a bare string, as all of format 1's was."""
+    if not isinstance(content, Content):
+        raise TypeError(f"a value of type {type(content).__name__} is not JSON")
+    return content.text if len(content.parts) == 1 and content.parts[0] is content.text else content.parts
+
+
+def from_stored(kind: type, stored: object) -> Content:
+    """msgspec's `dec_hook`."""
+    if kind is not Content:
+        raise TypeError(f"a value of type {kind.__name__} cannot be read from JSON")
+    return Content(stored) if type(stored) is str else Content(*msgspec.convert(stored, list[Part]))
+
+
+def _as_text(part: Part) -> str:
+    if isinstance(part, FileRef):
+        return f"[file {part.name or part.file}, {part.media_type}]"
+    return part.json if isinstance(part, Data) else part

@@ -1,0 +1,241 @@
+"""The part of a task's state that says what it has done and spent. An operation is one call, over all its attempts."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.effects import Effect
+from perdure.core.events import Outcome
+from perdure.core.messages import Usage
+
+OPEN = frozenset({Outcome.NOT_STARTED, Outcome.RUNNING})
+MAX_RESULT_CHARACTERS = 4_000_000
+
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+class Operation(Struct, gc=False, omit_defaults=True):
+    id: str
+    call_id: str
+    tool: str
+    arguments: str
+    turn: int  # of the reply that asked for it; 0 where no reply did
+    position: int  # among the operations of the task and of those that it builds on, from 0
+    status: Outcome = Outcome.NOT_STARTED
+    effect: Effect | None = None  # as recorded when it last started
+    attempts: int = 0
+    output: Content | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    interruption: e.ToolCallInterrupted | None = None  # of the latest attempt
+    requests: tuple[str, ...] = ()
+    wait: e.Wait | None = None  # what it waits for, other than a person
+    told: e.ToolCallFinished | None = None  # the result that its engine went on from, whatever was found out later
+
+    @property
+    def text(self) -> str:
+        return self.output.text if self.output else ""
+
+    @property
+    def may_be_alive(self) -> bool:
+        return self.interruption is not None and not self.interruption.ended
+
+    @property
+    def took_s(self) -> float | None:
+        return None if self.started_at is None or self.finished_at is None else self.finished_at - self.started_at
+
+
+class Journal(Struct, omit_defaults=True):
+    # In order, with those of the tasks that this one builds on. A state that was read from a snapshot lacks the
+    # operations that had been settled by then.
+    operations: dict[str, Operation] = {}
+    inherited: int = 0  # how many operations the tasks that it builds on had
+    total: int = 0  # with those
+    open: list[str] = []  # NOT_STARTED or RUNNING
+    unresolved: list[str] = []  # UNKNOWN, or with an attempt that nobody saw end
+    doubts: list[str] = []  # unsafe calls that their engine last heard were UNKNOWN: a repeat of one is guarded
+    children: dict[str, str] = {}  # the child tasks that have not ended, by operation
+    children_started: int = 0
+    turns: int = 0  # the model's replies, with those of the tasks that it builds on
+    replies: int = 0  # without those
+    has_fresh_results: bool = False  # the model has yet to reply to the latest calls
+    usage: Usage = Usage()
+
+    @property
+    def count(self) -> int:
+        """How many operations the task has of its own."""
+        return self.total - self.inherited
+
+    def latest(self, count: int) -> list[Operation]:
+        first = max(self.total - count, self.inherited)
+        return list(takewhile(lambda each: each.position >= first, reversed(self.operations.values())))[::-1]
+
+    def with_status(self, status: Outcome) -> list[Operation]:
+        """The open operations that have this status."""
+        return [each for name in self.open if (each := self.operations[name]).status is status]
+
+    def in_doubt(self) -> Iterator[Operation]:
+        return map(self.operations.__getitem__, self.doubts)
+
+    def unsettled(self) -> list[Operation]:
+        """The operations that a later event may still change, in order."""
+        names = {*self.open, *self.unresolved, *self.doubts}
+        return sorted(map(self.operations.__getitem__, names), key=lambda each: each.position)
+
+    def inherited_by_next(self) -> "Journal":
+        """The journal that a follow-up or a fork begins with. This one is used up."""
+        return Journal(self.operations, self.total, self.total, doubts=self.doubts, turns=self.turns)
+
+    def apply(self, event: e.Event, at: float) -> None:
+        if isinstance(event, e.ToolCallFinished):
+            self._finished(event, at)
+        elif isinstance(event, e.ToolCallStarted):
+            operation = self.operations[event.operation]
+            operation.effect, operation.interruption = event.effect, None
+            operation.arguments = event.arguments or operation.arguments
+            operation.started_at, operation.finished_at = at, None
+            operation.attempts += 1
+            self._set(operation, Outcome.RUNNING)
+        elif isinstance(event, e.ModelReplied):
+            self.turns += 1
+            self.replies += 1
+            self.usage += event.usage
+            self.has_fresh_results = False
+            for call in event.calls:
+                self._add(call, self.turns)
+        else:
+            self._apply_rare(event, at)
+
+    def finish(self, result: e.ToolCallFinished) -> None:
+        operation = self.operations[result.operation]
+        operation.output, operation.told = result.output, result
+        self._set(operation, result.outcome)
+        self.children.pop(operation.id, None)
+        _discard(self.doubts, result.same_as)
+        if result.outcome is Outcome.UNKNOWN and operation.effect is Effect.UNSAFE and operation.id not in self.doubts:
+            self.doubts.append(operation.id)
+
+    def resolve(self, request: e.RequestOpened, verdict: e.RequestSettled) -> None:
+        """Apply what a person has said of an unknown outcome."""
+        doubt = self.operations[request.about or ""]
+        if not _discard(self.doubts, doubt.id) or doubt.status is not Outcome.UNKNOWN:  # its real result came first
+            return
+        doubt.interruption = None
+        is_awaited = doubt.id == request.operation  # its own engine waits for the verdict, and not a repeat of it
+        if verdict.decision == "happened":
+            doubt.output = Content(f"A person confirmed that it happened. {verdict.text or ''}".strip())
+            doubt.told = e.ToolCallFinished(doubt.id, Outcome.SUCCEEDED, doubt.output) if is_awaited else doubt.told
+            self._set(doubt, Outcome.SUCCEEDED)
+        elif is_awaited:
+            doubt.told = None
+            self._set(doubt, Outcome.NOT_STARTED)
+        else:
+            doubt.output = Content("A person confirmed that it did not happen.")
+            self._set(doubt, Outcome.FAILED)
+
+    def _apply_rare(self, event: e.Event, at: float) -> None:
+        match event:
+            case e.ToolCallAdded():
+                self._add(event.call, 0)
+            case e.ToolCallInterrupted():
+                operation = self.operations[event.operation]
+                operation.interruption, operation.finished_at = event, operation.finished_at or at
+                operation.effect = event.effect or operation.effect
+                self._set(operation, operation.status)
+            case e.ChildStarted():
+                operation = self.operations[event.operation]
+                operation.started_at, operation.attempts = at, 1
+                self._set(operation, Outcome.RUNNING)
+                self.children[event.operation] = event.child
+                self.children_started += 1
+            case e.RequestOpened(operation=str(name)):
+                operation = self.operations[name]
+                operation.requests += (event.request,)
+                # A coding agent announces a call, and only then asks whether it may act.
+                if operation.status is Outcome.RUNNING and operation.interruption is None:
+                    operation.attempts -= 1
+                    self._set(operation, Outcome.NOT_STARTED)
+            case e.WaitOpened():
+                self.operations[event.operation].wait = event.wait
+            case e.UsageAdded() | e.ContextCompressed():
+                self.usage += event.usage
+            case e.StageStarted() | e.StepStarted() | e.StepFinished() | e.PlanConfirmed():
+                self.has_fresh_results = False
+
+    def _add(self, call: e.RecordedCall, turn: int) -> None:
+        name = call.operation
+        self.operations[name] = Operation(name, call.call_id, call.tool, call.arguments, turn, self.total)
+        self.open.append(name)
+        self.total += 1
+        self.has_fresh_results = True
+
+    def _finished(self, event: e.ToolCallFinished, at: float) -> None:
+        operation = self.operations[event.operation]
+        if not event.late:
+            operation.finished_at = operation.finished_at or at
+            return self.finish(event)
+        operation.output, operation.interruption, operation.finished_at = event.output, None, at
+        self._set(operation, event.outcome)
+        # The engine still believes it UNKNOWN, so a success stays in doubt until a repeat is answered from it.
+        if event.outcome is Outcome.FAILED:
+            _discard(self.doubts, operation.id)
+
+    def _set(self, operation: Operation, status: Outcome) -> None:
+        was_open, operation.status = operation.status in OPEN, status
+        if was_open != (status in OPEN):
+            _discard(self.open, operation.id) if was_open else self.open.append(operation.id)
+        if self.unresolved:
+            _discard(self.unresolved, operation.id)
+        if status is Outcome.UNKNOWN or operation.may_be_alive:
+            self.unresolved.append(operation.id)
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """The JSON object in the text, or None if it is not one."""
+    try:
+        return _decode_object(text)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def succeeded(operation: str, output: Content) -> e.ToolCallFinished:
+    if len(text := output.text) > MAX_RESULT_CHARACTERS:
+        half = MAX_RESULT_CHARACTERS // 2
+        output = Content(f"{text[:half]}\n[... {len(text) - 2 * half} characters were not stored ...]\n{text[-half:]}")
+    return e.ToolCallFinished(operation, Outcome.SUCCEEDED, output)
+
+
+def failed(operation: str, why: str) -> e.ToolCallFinished:
+    return e.ToolCallFinished(operation, Outcome.FAILED, Content(why))
+
+
+def not_run(operation: Operation, why: str) -> e.ToolCallFinished:
+    """The result of a call that cannot be made. One that has been made before may have acted then."""
+    if operation.status is Outcome.RUNNING:
+        return given_up(operation, f"it was interrupted, and cannot be checked now ({why})")
+    return failed(operation.id, why)
+
+
+def given_up(operation: Operation, cause: str) -> e.ToolCallFinished:
+    """The result of a call that began, and of which no more will be found out."""
+    if operation.effect in (Effect.READ, None):
+        return failed(operation.id, f"The call did not finish: {cause}.")
+    advice = (
+        "It is safe to repeat."
+        if operation.effect is Effect.IDEMPOTENT
+        else "Verify what happened before you do anything that depends on it, and do not simply repeat it."
+    )
+    text = f"The outcome of this call is UNKNOWN: {cause}. It may or may not have taken effect. {advice}"
+    return e.ToolCallFinished(operation.id, Outcome.UNKNOWN, Content(text))
+
+
+def _discard(names: list[str], name: str | None) -> bool:
+    if name is None or name not in names:
+        return False
+    names.remove(name)
+    return True

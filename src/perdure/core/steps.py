@@ -1,0 +1,75 @@
+"""The part of a task's state that replay works from: the steps that its engine has taken since its last checkpoint.
+
+A step is an operation that an engine's code asked for. A round is that code's work on one prompt or message.
+"""
+
+from msgspec import Struct
+
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.conversation import Conversation
+from perdure.core.journal import Journal
+
+
+class Step(Struct, gc=False, omit_defaults=True):
+    operation: str
+    position: int  # that of its first operation
+    key: str | None = None  # without one, a step is known by its place among those that have none
+    parent: str | None = None  # the operation that it was taken inside
+    # Places in one sequence of all beginnings and ends. A step that a retry made again has none.
+    began: int | None = None
+    ended: int | None = None
+    is_void: bool = False  # its result no longer stands, so the next replay makes the call again
+
+
+class Steps(Struct, omit_defaults=True):
+    recorded: list[Step] = []
+    clock: int = 0
+    prompt: Content | None = None  # of the round
+    history: int = 0  # how many messages the conversation had when the round began
+    read: int = 0  # how many of the user's messages the engine has had
+
+    def unread(self, conversation: Conversation) -> list[Content]:
+        return [entry.message.content for entry in conversation.entries if entry.kind == "user"][self.read :]
+
+    def apply(self, event: e.Event, journal: Journal, conversation: Conversation) -> None:
+        match event:
+            case e.ToolCallAdded(call=call):
+                self.clock += 1
+                self.recorded.append(Step(call.operation, journal.total - 1, event.key, event.parent, self.clock))
+            case e.MessagesRead():
+                if event.begins_round:
+                    messages = self.unread(conversation)[: event.count - self.read]
+                    self.prompt = Content(*(part for message in messages for part in message.parts))
+                    self.recorded, self.history = [], len(conversation.entries)
+                self.read = event.count
+            case e.EngineNoted(position=int(position)):
+                kept = set(event.kept)
+                self.recorded = [it for it in self.recorded if it.position >= position or it.operation in kept]
+            case e.StepsReplaced():
+                for old, new in event.replaced.items():
+                    self._replace(old, new)
+
+    def end(self, operation: str) -> None:
+        if (step := self._find(operation)) and step.began is not None:
+            self.clock += 1
+            step.ended = self.clock
+
+    def inherit(self, journal: Journal) -> None:
+        """A fork takes anew the steps that had no result where it was made."""
+        while self.recorded and journal.operations[self.recorded[-1].operation].told is None:
+            self.recorded.pop()
+        for step in self.recorded:
+            if journal.operations[step.operation].told is None:
+                self._replace(step.operation, None)
+
+    def _replace(self, old: str, new: str | None) -> None:
+        if (step := self._find(old)) is not None:
+            step.began = step.ended = None
+            step.is_void = new is None
+            if new is not None:
+                self.recorded = [each for each in self.recorded if each.operation != new]
+                step.operation = new
+
+    def _find(self, operation: str) -> Step | None:
+        return next((step for step in reversed(self.recorded) if step.operation == operation), None)

@@ -1,0 +1,28 @@
+"""All that an engine sees of the runtime. Retries, budgets, breakers, guards, approvals and recovery lie behind it.
+
+`Run` is the public port. `BuiltInRun` adds what the built-in engines need beyond it, which is not yet fixed for good.
+"""
+
+from perdure.runtime.calls.actions import Action, ActionCall, ask_user, read_result, sleep
+from perdure.runtime.calls.delegation import Job
+from perdure.runtime.calls.replies import Overflow
+from perdure.runtime.failures import PassingFailure
+from perdure.runtime.port.built_in import BuiltInRun
+from perdure.runtime.port.reported import ReportedCalls
+from perdure.runtime.port.run import Engine, Run, as_json
+
+__all__ = [
+    "Action",
+    "ActionCall",
+    "BuiltInRun",
+    "Engine",
+    "Job",
+    "Overflow",
+    "PassingFailure",
+    "ReportedCalls",
+    "Run",
+    "as_json",
+    "ask_user",
+    "read_result",
+    "sleep",
+]

@@ -1,0 +1,169 @@
+"""What the built-in engines use beyond the public port: reading the whole state, reporting in the log's own events,
+and running the calls of a reply that is in the log. None of it can start a call without its guards."""
+
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.errors import ConfigError, TaskFailed
+from perdure.core.journal import not_run
+from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, Usage
+from perdure.core.state import State
+from perdure.runtime.calls import delegation, invocation, replies
+from perdure.runtime.calls.actions import Action
+from perdure.runtime.hold import Activity
+from perdure.runtime.log.task_log import Stopped
+from perdure.runtime.port.replay import diverged
+from perdure.runtime.port.reported import ReportedCalls
+from perdure.runtime.port.run import Run, S
+from perdure.tools.failures import ToolError
+from perdure.tools.tool import Arguments, Tool
+
+# What an engine may put in the log itself. Nothing here starts or ends a call, or decides a request.
+_REPORTS = (
+    *(e.StageStarted, e.PlanConfirmed, e.StepStarted, e.StepFinished, e.Planning, e.Running, e.WaitingUser),
+    *(e.NoteAdded, e.MessageDelivered, e.ContextCompressed, e.FailureHandled, e.UsageAdded, e.Warned),
+    *(e.EngineNoted, e.RequestOpened),
+)
+
+Reporter = Callable[[State], Iterable[e.Event]]
+
+
+class BuiltInRun(Run[S]):
+    @property
+    def task(self) -> State:
+        """To be read only, and anew after every await."""
+        return self._hold.state
+
+    @property
+    def folder(self) -> Path:
+        return self._hold.folder
+
+    def now(self) -> float:
+        return self._hold.now()
+
+    def check_budget(self) -> None:
+        replies.check_budget(self.task)
+
+    def delegates(self) -> dict[str, str]:
+        """The agents that the task may delegate to, each with its instructions."""
+        allowed, agents = self.task.settings.delegates, self._hold.agent.delegates
+        return {name: agent.task_settings().instructions for name, agent in agents.items() if name in allowed}
+
+    def report(self, *facts: e.Event) -> None:
+        """Add events that stay true whatever a control writes meanwhile. The next commit stores them."""
+        self._hold.add(*_reports(facts))
+
+    async def decide(self, reporter: Reporter) -> None:
+        """Commit the events that the state calls for, unless the task must stop."""
+        async with Activity(self._hold):
+            await self._hold.decide(lambda state: _reports(reporter(state)))
+
+    async def wait_for_people(self) -> None:
+        """Return when no request is open."""
+        while self.task.waits.open_requests:
+            async with Activity(self._hold):
+                await self._hold.wait_for(e.Wait("person", request=self.task.waits.open_requests[0]))
+
+    async def stop(self, failure: TaskFailed | None = None) -> NoReturn:
+        """End this run in a way that no `except` in a user's code can hide. Without a failure, another run follows."""
+        async with Activity(self._hold):
+            self._hold.halt(failure)
+            raise Stopped
+
+    # A conversation that is in the log: there, a reply's calls are their own keys.
+
+    def request(
+        self, instructions: str, messages: Sequence[Message], tools: Sequence[ToolSpec], tokens: int
+    ) -> ModelRequest:
+        return replies.request_for(self.task, instructions, messages, tools, tokens)
+
+    async def reply_to(self, request: ModelRequest, *, is_turn: bool) -> Reply:
+        """Raises TaskFailed. A turn is added to the log, and stored with the intent of its first call."""
+        async with Activity(self._hold):
+            reply = await replies.get_reply(self._hold, request)
+        if is_turn:
+            self._hold.add(replies.replied(self.task, request, reply))
+        return reply
+
+    async def perform(
+        self, operation: str, tool: Tool, arguments: Arguments, review: invocation.Review | None = None
+    ) -> None:
+        async with Activity(self._hold, operation):
+            await invocation.perform(self._hold, operation, tool, arguments, review)
+
+    async def outwait(self, operation: str) -> None:
+        """Return when this call is not being worked on: it has its result, or it cannot go on for now."""
+        await self._hold.until(lambda: all(it.is_idle or it.operation != operation for it in self._hold.activities))
+
+    async def perform_action(self, operation: str, action: Action, arguments: Arguments) -> None:
+        async with Activity(self._hold, operation):
+            await action.perform(self._hold, operation, arguments)
+
+    async def perform_jobs(self, jobs: Sequence[delegation.Job]) -> None:
+        async with Activity(self._hold):
+            await delegation.delegate(self._hold, jobs)
+
+    def refuse(self, operation: str, why: str) -> None:
+        self._hold.add(not_run(self.task.operation(operation), why))
+
+    # Code that is replayed
+
+    def model_as(
+        self, messages: Sequence[Message], tools: Sequence[ToolSpec], text: str, last: str
+    ) -> Coroutine[Any, Any, Reply]:
+        """`model`, for an engine that has its own text form of the messages."""
+        return self._reply(messages, tools, text, last, None)
+
+    def own_model(
+        self, label: object, ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]]
+    ) -> Coroutine[Any, Any, str]:
+        """A request that a framework makes itself. `ask` gives the reply's text, its usage, and a record to replay."""
+
+        async def work(operation: str) -> None:
+            self.check_budget()
+            text, usage, record = await self._hold.interruptibly(ask)
+            self._hold.add(
+                e.ModelReplied(text, usage=usage), e.ToolCallFinished(operation, e.Outcome.SUCCEEDED, Content(record))
+            )
+
+        return self._step("model", label, None, work, lambda content: content.text)
+
+    # A program that runs its own tools
+
+    def supervising(self) -> AbstractAsyncContextManager[None]:
+        """Inside, the engine is not cancelled: it watches `ReportedCalls.must_stop`, and ends its program itself."""
+        return Activity(self._hold)
+
+    def reported_calls(self) -> ReportedCalls:
+        return ReportedCalls(self._hold, _reports)
+
+    # For the worker
+
+    def conclude(self, error: BaseException | None) -> None:
+        """The engine has returned, or has raised this. Raises TaskFailed if its steps make that a failure."""
+        hold = self._hold
+        if (
+            isinstance(error, ToolError)
+            and error in self._failed
+            and (operation := hold.state.journal.operations.get(self._failed[error]))
+        ):
+            hold.add(e.StepsReplaced({operation.id: None}))  # so that a retry makes the call, and does not replay it
+            raise TaskFailed("runtime_error", f"{operation.tool} failed: {error}")
+        untaken = self._begun.untaken() if self._begun is not None and error is None else ()
+        if step := next((it for it in untaken if not (it.key or it.parent or it.is_void)), None):
+            raise diverged("returned", hold.state.operation(step.operation))
+
+    def close(self) -> None:
+        if self._begun is not None:
+            self._begun.close()
+
+
+def _reports(events: Iterable[e.Event]) -> Iterator[e.Event]:
+    for event in events:
+        if not isinstance(event, _REPORTS):
+            raise ConfigError(f"An engine may not write a `{event.__struct_config__.tag}` event.")
+        yield event
