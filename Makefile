@@ -5,16 +5,18 @@ INSTALL := bin/python -m pip install --quiet --disable-pip-version-check
 # pip compiles on one core. Like pip, this passes over a package's files that are not valid Python.
 COMPILE := bin/python -m compileall -qq -j0 .venv/lib || true
 TEST := bin/pytest -n 4 --dist worksteal -rsf -q
+RELEASE_1 := 76ac39d
+PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: demo test test-oldest lint chaos bench
 
 demo: .venv/.installed
 	@$(BIN)/perdure demo
 
-test: .venv/.installed-dev node_modules
+test: .venv/.installed-dev .venv-release-1/.installed node_modules
 	.venv/$(TEST)
 
-test-oldest: node_modules
+test-oldest: .venv-release-1/.installed node_modules
 	$(PYTHON) -m venv --clear .venv-oldest
 	sed -nE 's/.*"([a-z0-9-]+)[^">]*>=([0-9.]+)".*/\1==\2/p' pyproject.toml >.venv-oldest/oldest.txt
 	.venv-oldest/$(INSTALL) --constraint .venv-oldest/oldest.txt --editable '.[dev]'
@@ -49,10 +51,18 @@ node_modules: package.json
 chaos: .venv/.installed-dev
 	PERDURE_TEST_ALL=1 PERDURE_CHAOS_KILLS=500 $(BIN)/pytest -q -s tests/fleet/test_chaos.py
 
-bench: .venv/.installed-dev .venv-peers/.installed
+bench: .venv/.installed-dev .venv-release-1/.installed .venv-peers/.installed
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(PARTS)
 
 .venv-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/$(INSTALL) --requirement $<
 	@touch $@
+
+# Release 1 from this repository's history, for the upgrade tests and the benchmarks. It shares .venv's other packages.
+# Without the history, as in a shallow clone, the tests that need it say so and are skipped.
+.venv-release-1/.installed: | .venv/.installed-dev
+	@if git cat-file -e $(RELEASE_1) 2>/dev/null; then set -e; \
+		$(PYTHON) -m venv --clear $(@D); mkdir $(@D)/tree; git archive $(RELEASE_1) | tar -x -C $(@D)/tree; \
+		$(@D)/$(INSTALL) --no-deps $(@D)/tree; \
+		$(BIN)/python -c $(PACKAGES) >"$$($(@D)/bin/python -c $(PACKAGES))/shared.pth"; touch $@; fi

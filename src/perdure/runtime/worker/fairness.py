@@ -16,11 +16,11 @@ class Rota:
 
     def __init__(self) -> None:
         self._served: dict[Lane | str, float] = {}  # when a lane, or an agent whose turns go round, last got a slot
-        self._cursors: dict[str, Lane] = {}  # the lane after which that agent's next look begins
+        self._cursors: dict[str, Lane | None] = {}  # the lane after which that agent's next look begins
 
     def look(self, connection: Connection, agents: Sequence[str], free: int) -> list[Lane]:
         """Lanes that have due tasks, with the one whose turn it is first."""
-        limit, ranks, cursors = free + SPARE_LANES, dict[Lane, tuple[float, float]](), dict[str, Lane]()
+        limit, ranks, cursors = free + SPARE_LANES, dict[Lane, tuple[float, float]](), dict[str, Lane | None]()
         for agent in agents:
             after = self._cursors.get(agent)
             lanes = claims.lanes(connection, agent, after, limit)
@@ -30,18 +30,18 @@ class Rota:
                 ranks |= {lane: (self._served.get(lane, 0), ready_at) for lane, ready_at in lanes.items()}
             else:
                 ranks |= {lane: (self._served.get(agent, 0), place) for place, lane in enumerate(lanes)}
-                cursors[agent] = next(reversed(lanes))  # if none of these can be served, the next look goes past them
+                cursors[agent] = after
         self._cursors = cursors
         self._served = {name: at for name, at in self._served.items() if name in ranks or name in cursors}
         return sorted(ranks, key=ranks.__getitem__)
 
-    def serve(self, lanes: Sequence[Lane], served: Collection[Lane], now: float) -> None:
-        """Note which lanes of the latest look got a slot."""
+    def serve(self, lanes: Sequence[Lane], served: Collection[Lane], now: float, *, has_slots_left: bool) -> None:
+        """Note which lanes of the latest look got a slot. If slots are left, the others could take none."""
         for lane in lanes:
             if lane in served:
-                self._served[lane] = now
-                if lane.agent in self._cursors:
-                    self._served[lane.agent], self._cursors[lane.agent] = now, lane
+                self._served[lane] = self._served[lane.agent] = now
+            if lane.agent in self._cursors and (lane in served or has_slots_left):
+                self._cursors[lane.agent] = lane
 
 
 def allot(

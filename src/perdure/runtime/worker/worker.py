@@ -199,13 +199,13 @@ class Worker:
             await store.write_once(claims.wake, now)
             self._wake.set()
         allot = partial(fairness.allot, lanes, free, self._agent_limits, limits.user_concurrency)
+        rows, is_limited = [], bool(self._agent_limits or limits.user_concurrency)
         if not self._is_stopping and allot(busy):
-            is_limited = bool(self._agent_limits or limits.user_concurrency)
             rows = await store.write_once(claims.claim, self.id, allot, is_limited, only)
-            self._rota.serve(lanes, {Lane(row.agent, row.user or "") for row in rows}, now)
-            for row in rows:
-                self._begin(row)
-                self._wake.set()  # a short lane may have left slots over
+        self._rota.serve(lanes, {Lane(row.agent, row.user or "") for row in rows}, now, has_slots_left=len(rows) < free)
+        for row in rows:
+            self._begin(row)
+            self._wake.set()  # a short lane may have left slots over
         return now if lanes else wake_at or float("inf")
 
     def _look(
