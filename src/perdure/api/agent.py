@@ -58,7 +58,7 @@ class Agent:
         concurrency = None if concurrency is None else checks.whole(concurrency, "concurrency", 1)
         others = by_name(definitions_of(delegates))
         reserved = RESERVED | {word for word, is_on in (("sleep", sleep), ("delegate", others)) if is_on}
-        functions, toolsets = _sorted_out(name, tools, reserved)
+        functions, toolsets = _split_tools(name, tools, reserved)
         models, driver = (_as_model(model, "model"), _as_model(fallback_model, "fallback_model")), _as_engine(engine)
         if isinstance(driver, Program | PydanticAI) and (any(models) or functions or toolsets or others or sleep):
             raise ConfigError(f"Agent {name} runs {driver.name}, which has its own model and tools. Give it none.")
@@ -121,7 +121,7 @@ def _as_engine(engine: object) -> Engine:
     raise ConfigError(f"engine is {engine!r:.100}. Give an engine from perdure.engines, or an async function.")
 
 
-def _sorted_out(agent: str, given: object, reserved: set[str]) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
+def _split_tools(agent: str, given: object, reserved: set[str]) -> tuple[Mapping[str, Tool], Mapping[str, Toolset]]:
     if not isinstance(given, Iterable) or isinstance(given, str):
         raise ConfigError(f"tools is {given!r:.100}. Give a list, as in tools=[refund].")
     tools: dict[str, Tool] = {}

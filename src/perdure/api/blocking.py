@@ -4,17 +4,14 @@ Each method is derived from the async one of the same name, so the two cannot di
 """
 
 import atexit
-import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from perdure.api.agent import Agent
-from perdure.api.runtime import Runtime
-from perdure.api.schedules import Schedules
+from perdure.api.runtime import Runtime, Schedules
 from perdure.api.task import Task
-from perdure.core.durations import Duration
 from perdure.core.errors import StoreError
 from perdure.core.shapes import Event
 
@@ -24,18 +21,6 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 Target = TypeVar("Target")
-
-
-class _Options(TypedDict, total=False):
-    db: str | os.PathLike[str] | None
-    worker: bool
-    concurrency: int
-    user_concurrency: int | None
-    heartbeat: Duration
-    lease: Duration
-    retention: Duration | None
-    archive: str | os.PathLike[str] | None
-    metrics: int | str | None
 
 
 class _Blocking(Generic[Target]):
@@ -68,7 +53,7 @@ def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[C
     return call
 
 
-def _giving_task(
+def _blocking_with_task(
     method: Callable[Concatenate[Any, P], Awaitable[Task]],
 ) -> Callable[Concatenate[Any, P], "BlockingTask"]:
     @wraps(method)
@@ -76,6 +61,11 @@ def _giving_task(
         return BlockingTask(self._wait(lambda: method(self._target, *args, **kwargs)), self._portal)
 
     return call
+
+
+def _typed_like(original: Callable[Concatenate[Any, P], T]) -> Callable[[Any], Callable[Concatenate[Any, P], T]]:
+    """For a method that passes its arguments on to `original`: type checkers see that one's signature."""
+    return lambda method: method
 
 
 class BlockingTask(_Blocking[Task]):
@@ -103,8 +93,8 @@ class BlockingTask(_Blocking[Task]):
     resume = _blocking(Task.resume)
     cancel = _blocking(Task.cancel)
     retry = _blocking(Task.retry)
-    send = _giving_task(Task.send)
-    fork = _giving_task(Task.fork)
+    send = _blocking_with_task(Task.send)
+    fork = _blocking_with_task(Task.fork)
     approve = _blocking(Task.approve)
     reject = _blocking(Task.reject)
     answer = _blocking(Task.answer)
@@ -126,7 +116,8 @@ class BlockingSchedules(_Blocking[Schedules]):
 class BlockingRuntime(_Blocking[Runtime]):
     """`Runtime`, with the same arguments and methods and no `await`. It is open from the start until `close`."""
 
-    def __init__(self, agents: Iterable[Agent] = (), **options: Unpack[_Options]) -> None:
+    @_typed_like(Runtime.__init__)
+    def __init__(self, agents: Iterable[Agent] = (), **options: Any) -> None:
         from anyio.from_thread import start_blocking_portal
 
         with ExitStack() as closing:
@@ -152,8 +143,8 @@ class BlockingRuntime(_Blocking[Runtime]):
         """A handle on the task that has this id or this unique prefix. Raises NotFound if none has."""
         return BlockingTask(self._wait(lambda: self._target.task(id)), self._portal)
 
-    submit = _giving_task(Runtime.submit)
-    import_task = _giving_task(Runtime.import_task)
+    submit = _blocking_with_task(Runtime.submit)
+    import_task = _blocking_with_task(Runtime.import_task)
     tasks = _blocking(Runtime.tasks)
     inbox = _blocking(Runtime.inbox)
     workers = _blocking(Runtime.workers)

@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from typing import NoReturn, Self
 
 from perdure.api.agent import Agent, by_name, definitions_of, name_of
-from perdure.api.schedules import Schedules
 from perdure.api.task import Task
 from perdure.core.durations import Duration
 from perdure.core.errors import ConfigError
 from perdure.core.moments import Moment
-from perdure.core.shapes import Request, TaskSummary, Worker
-from perdure.service import archiving, fleet, reading, submitting
-from perdure.service.authority import local_caller
-from perdure.service.node import Node
+from perdure.core.shapes import Request, Schedule, TaskSummary, Worker
+from perdure.service import archiving, fleet, reading, scheduling, submitting
+from perdure.service.authority import Caller, local_caller
+from perdure.service.node import Node, checked_limits
 
 
 class Runtime:
@@ -32,18 +31,9 @@ class Runtime:
         metrics: int | str | None = None,
     ) -> None:
         """Use it with `async with`. Leaving the block lets running calls finish, and hands their tasks back."""
-        self._node = Node(
-            by_name(each for agent in definitions_of(agents) for each in agent.family()),
-            db=db,
-            worker=worker,
-            concurrency=concurrency,
-            user_concurrency=user_concurrency,
-            heartbeat=heartbeat,
-            lease=lease,
-            retention=retention,
-            archive=archive,
-            metrics=metrics,
-        )
+        known = by_name(each for agent in definitions_of(agents) for each in agent.family())
+        limits = checked_limits(concurrency, user_concurrency, heartbeat, lease)
+        self._node = Node(known, limits, db=db, worker=worker, retention=retention, archive=archive, metrics=metrics)
         self._caller = local_caller()
         self.schedules = Schedules(self._node, self._caller)
 
@@ -116,6 +106,44 @@ class Runtime:
     async def idle(self) -> None:
         """Return when this runtime's worker holds no task, and none is due."""
         await self._node.idle()
+
+
+class Schedules:
+    """A schedule is named by its id, the beginning of that, or its name."""
+
+    def __init__(self, node: Node, caller: Caller) -> None:
+        self._node = node
+        self._caller = caller
+
+    async def add(
+        self,
+        agent: str | Agent,
+        prompt: str,
+        *,
+        cron: str,
+        zone: str | None = None,
+        name: str | None = None,
+        user: str | None = None,
+        mode: str | None = None,
+    ) -> Schedule:
+        """Submit the prompt at each time of the cron line. Adding under the same `name` replaces the schedule."""
+        return await scheduling.add(
+            self._node, self._caller, name_of(agent), prompt, cron=cron, zone=zone, name=name, user=user, mode=mode
+        )
+
+    async def list(self) -> list[Schedule]:
+        return await scheduling.every(self._node, self._caller)
+
+    async def pause(self, schedule: str) -> Schedule:
+        return await scheduling.pause(self._node, self._caller, schedule)
+
+    async def resume(self, schedule: str) -> Schedule:
+        """The times that passed while it was paused are left out."""
+        return await scheduling.resume(self._node, self._caller, schedule)
+
+    async def remove(self, schedule: str) -> Schedule:
+        """The tasks that it has made stay."""
+        return await scheduling.remove(self._node, self._caller, schedule)
 
 
 def node_of(runtime: Runtime) -> Node:

@@ -1,4 +1,4 @@
-"""A handle on a task. It holds only the id, so it is right in any process and at any time."""
+"""A handle on a task. It holds only the id and reads the store at each call, so it is never out of date."""
 
 import os
 from collections.abc import AsyncGenerator, Generator
@@ -58,7 +58,7 @@ class Task:
         return await controlling.resume(*await self._target())
 
     async def cancel(self) -> TaskDetails:
-        """Returns once the work is gone. Raises StopTimeout if it is not after 10 s."""
+        """Returns once the task's work has stopped. Raises StopTimeout if it has not after 10 s."""
         return await controlling.cancel(*await self._target())
 
     async def retry(self) -> TaskDetails:

@@ -23,7 +23,7 @@ async def import_file(node: Node, caller: Caller, file: str | os.PathLike[str]) 
 
 
 async def import_folder(node: Node, caller: Caller, folder: Path) -> tuple[list[str], list[ConfigError | Refused]]:
-    """The tasks that came in, and why the others did not."""
+    """The ids of the tasks that were imported, and an error for each file that was not."""
     require_admin(caller, "import tasks")
     return await archive.import_folder(node.store, folder)
 

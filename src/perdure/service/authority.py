@@ -36,7 +36,7 @@ def require_admin(caller: Caller, action: str) -> None:
 
 
 def user_for(caller: Caller, named: str | None) -> str | None:
-    """The user that a new task or a search is for, where the caller may have named one."""
+    """The user that a new task or a search is for. Only an admin may name another user, or none."""
     if str(named or "").strip() not in ("", caller.user):
         require_admin(caller, "name another user")
     return checks.label(named, "user") if caller.admin else caller.user

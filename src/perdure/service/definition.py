@@ -17,7 +17,7 @@ from perdure.runtime.port import Engine
 from perdure.tools.tool import Tool
 from perdure.tools.toolset import Toolset
 
-MAX_DEPTH = 5  # of delegates
+MAX_DEPTH = 5  # how deeply delegates may nest
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Definition:
     tools: Mapping[str, Tool]
     toolsets: Mapping[str, Toolset]
     delegates: Mapping[str, "Definition"]
-    settings: Settings  # all but the models
+    settings: Settings  # without the models, which `task_settings` adds
     _restored: dict[bytes, Model] = field(default_factory=dict)
 
     @property
@@ -40,7 +40,7 @@ class Definition:
     def engine_for(self, settings: Settings) -> Engine:
         if settings.engine == self.engine.name:
             return self.engine
-        for kind in (Orchestrator, ClaudeCode, Codex):  # all of their settings are in the task's copy
+        for kind in (Orchestrator, ClaudeCode, Codex):  # these can be made anew: the task has all their settings
             if settings.engine == kind.name:
                 return kind()
         raise ConfigError(

@@ -17,7 +17,7 @@ from perdure.service import reading
 from perdure.service.authority import Caller, visible_task
 from perdure.service.node import Node
 
-_AT_REST = ENDED | {Status.WAITING_USER}  # even where a worker holds the task, for a program or a late result
+_AT_REST = ENDED | {Status.WAITING_USER}  # even if a worker still holds the task, for a program or a late result
 
 
 def is_at_rest(task: TaskSummary) -> bool:
@@ -34,7 +34,7 @@ def check_cursor(task: TaskSummary, after: int) -> None:
 async def pages(
     node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
 ) -> AsyncGenerator[list[Record] | Chunk, None]:
-    """Runs of events until the task ends, with the text of a reply in between if `live`."""
+    """Lists of consecutive events until the task ends, with the text of a reply in between if `live`."""
     task = await visible_task(node, caller, task)
     async with aclosing(following.pages(node.store, task, after, live=live, seen=seen)) as items:
         async for item in items:

@@ -13,10 +13,12 @@ from perdure.store import tasks
 
 POLL_S = 0.2
 OVERLAP_S = 5  # a change carries the time at which it was decided, a little before its commit
-MAX_CHANGES = 200  # past this, fetching the list again is cheaper
+MAX_CHANGES = 200  # with more changes than this, a client is told to fetch its list again, which is cheaper
 
 
 class _Backlog:
+    """The changes that one subscriber has not yet been sent: the latest for each task."""
+
     def __init__(self, owner: str | None) -> None:
         self.owner = owner
         self.tasks: dict[str, Json] = {}
@@ -30,7 +32,7 @@ class ListUpdates:
         self._backlogs: set[_Backlog] = set()
 
     async def of(self, caller: Caller) -> AsyncGenerator[Json, None]:
-        """Begins with a `refresh`, so that nothing falls between a list that was fetched and its changes."""
+        """Changes to the caller's tasks. The first message is `refresh`, so none is lost since the list was fetched."""
         self._backlogs.add(backlog := _Backlog(caller.owner))
         try:
             yield {"type": "refresh"}
@@ -52,10 +54,10 @@ class ListUpdates:
             if self._backlogs:
                 with suppress(StoreError):
                     recent = await self._store.read(tasks.changed_since, before - OVERLAP_S)
-                    await self._tell({task: mark[1] for task, mark in recent.items() if seen.get(task) != mark})
+                    await self._distribute({task: mark[1] for task, mark in recent.items() if seen.get(task) != mark})
                     seen = recent
 
-    async def _tell(self, owners: dict[str, str | None]) -> None:
+    async def _distribute(self, owners: dict[str, str | None]) -> None:
         rows = await self._store.read(tasks.get_many, list(owners)) if 0 < len(owners) <= MAX_CHANGES else []
         messages = {row.id: {"type": "status", "task": row_json(row)} for row in rows}
         for backlog in self._backlogs:

@@ -20,13 +20,10 @@ class Node:
     def __init__(
         self,
         agents: Mapping[str, Definition],
+        limits: Limits,
         *,
         db: str | os.PathLike[str] | None,
         worker: bool,
-        concurrency: int,
-        user_concurrency: int | None,
-        heartbeat: Duration,
-        lease: Duration,
         retention: Duration | None,
         archive: str | os.PathLike[str] | None,
         metrics: int | str | None,
@@ -39,17 +36,7 @@ class Node:
         self.workers: list[Worker] = []
         # Set for agents that are made from a command's flags: no worker has their settings, so a schedule keeps them.
         self.pins_settings = False
-        self._limits = Limits(
-            checks.whole(concurrency, "concurrency", 1),
-            None if user_concurrency is None else checks.whole(user_concurrency, "user_concurrency", 1),
-            seconds(heartbeat, "heartbeat"),
-            seconds(lease, "lease"),
-        )
-        if self._limits.lease_s <= self._limits.heartbeat_s:
-            raise ConfigError(
-                f"The lease ({self._limits.lease_s:g} s) is no longer than the heartbeat "
-                f"({self._limits.heartbeat_s:g} s), so living workers would look dead. Make it three times as long."
-            )
+        self._limits = limits
         self._db = db
         self._metrics = metrics
         self._store: Store | None = None
@@ -116,7 +103,19 @@ class Node:
         return self.agents.get(name) or alike[0]
 
 
+def checked_limits(concurrency: int, user_concurrency: int | None, heartbeat: Duration, lease: Duration) -> Limits:
+    concurrency = checks.whole(concurrency, "concurrency", 1)
+    user_concurrency = None if user_concurrency is None else checks.whole(user_concurrency, "user_concurrency", 1)
+    heartbeat_s, lease_s = seconds(heartbeat, "heartbeat"), seconds(lease, "lease")
+    if lease_s <= heartbeat_s:
+        raise ConfigError(
+            f"The lease ({lease_s:g} s) is no longer than the heartbeat ({heartbeat_s:g} s), "
+            "so living workers would look dead. Make it three times as long."
+        )
+    return Limits(concurrency, user_concurrency, heartbeat_s, lease_s)
+
+
 def _retention_s(value: Duration) -> float:
-    if isinstance(value, str) and value.strip().replace(".", "").isdigit():  # 30 is more likely days than seconds
+    if isinstance(value, str) and value.strip().replace(".", "").isdigit():  # a bare "30" more likely means days
         raise ConfigError(f"retention is {value!r}, with no unit. Say which, as in {value.strip()}d.")
     return seconds(value, "retention")

@@ -26,11 +26,9 @@ async def show(node: Node, caller: Caller, task: str) -> TaskDetails:
     try:
         row, state, _ = await history.load(node.store, task, history.Reading(operations=JOURNAL_LENGTH))
         return task_json(row, state)
-    except history.Damaged as error:  # the next process that tries to write to it marks its row so
-        listed, warnings = (
-            row_json(msgspec.structs.replace(await row_of(node, caller, task), quarantine=error.cause)),
-            [],
-        )
+    except history.Damaged as error:  # shown as quarantined; only the next writer marks its row so
+        row = await row_of(node, caller, task)
+        listed, warnings = row_json(msgspec.structs.replace(row, quarantine=error.cause)), []
     except history.TooNew as error:
         listed, warnings = await summary(node, caller, task), [str(error)]
     return {**listed, "config": None, "steps": [], "operations": [], "queued": [], "warnings": warnings}

@@ -12,7 +12,7 @@ from perdure.service.node import Node
 from perdure.store import schedules
 from perdure.store.schedules import Schedule
 
-MAX_SCHEDULES = 1000  # of one user
+MAX_SCHEDULES = 1000  # for each user
 
 
 async def add(

@@ -1,4 +1,4 @@
-"""Giving work: a new task, a message, a follow-up or a fork. Each gives the id of the task that will do it."""
+"""Submitting work: a new task, a message, a follow-up or a fork. Each gives the id of the task that will do it."""
 
 import msgspec
 
@@ -41,7 +41,7 @@ async def send(node: Node, caller: Caller, task: str, text: str, *, steer: bool 
     except Refused:
         if (row := await reading.row_of(node, caller, task)).status not in (Status.COMPLETED, Status.CANCELLED):
             raise
-        return await _build_on(node, task, "follow_up", row.seq, text, None)
+        return await _submit_from(node, task, "follow_up", row.seq, text, None)
     return task
 
 
@@ -52,10 +52,10 @@ async def fork(
     if model is not None:
         require_admin(caller, "choose a model, since the workers' keys pay for it")
     seq = row.seq if at_seq is None else checks.whole(at_seq, f"The seq to fork task {row.id} at", 1, row.seq)
-    return await _build_on(node, row.id, "fork", seq, "" if prompt is None else checks.text(prompt, "prompt"), model)
+    return await _submit_from(node, row.id, "fork", seq, "" if prompt is None else checks.text(prompt, "prompt"), model)
 
 
-async def _build_on(node: Node, task: str, relation: Relation, seq: int, prompt: str, model: str | None) -> str:
+async def _submit_from(node: Node, task: str, relation: Relation, seq: int, prompt: str, model: str | None) -> str:
     parent = (await history.load(node.store, task, history.Reading(seq=seq))).state
     settings = parent.settings
     if relation == "fork" and settings.engine_options.get("can_fork") is False:
