@@ -4,12 +4,15 @@ import atexit
 import gc
 import sys
 
-from perdure.cli import archives, controls, demo, reading, running, schedules, serving, tokens  # noqa: F401 (importing them registers their commands)
+from perdure.cli import archives, controls, demo, reading, running, schedules, serving  # noqa: F401 (importing them registers their commands)
 from perdure.cli.program import program
+
+program.add_typer(schedules.schedule, name="schedule")
+program.add_typer(serving.token, name="token")
 
 
 def main() -> None:
-    # The collector's passes over freshly imported modules, on the way in and out, are a fifth of a short command.
+    # Garbage collection of freshly imported modules, at the start and at exit, takes a fifth of a short command's time.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):

@@ -55,7 +55,7 @@ def agents_of(options: Options, *, yes: bool = False) -> list[Agent]:
 
 
 def chosen(options: Options, agents: list[Agent], name: str | None) -> str:
-    """The agent that a new task is for."""
+    """The name of the agent that a new task is for. A delegate is never chosen unless it is named."""
     if not (options.app or options.model or options.engine):
         raise ConfigError(NO_MODEL)
     delegates = {name for each in definitions_of(agents) for name in each.delegates}
@@ -74,7 +74,7 @@ def _import(app: str) -> ModuleType:
         raise ConfigError(f"--app names {app}, which is no file. Give a Python file or a module's name.")
     sys.path.insert(0, str(path.absolute().parent if is_file else Path.cwd()))
     try:
-        with redirect_stdout(sys.stderr):  # what it prints must not spoil --json
+        with redirect_stdout(sys.stderr):  # what the app prints on import must not get into the output of --json
             return _import_file(path.absolute()) if is_file else importlib.import_module(app)
     except (Exception, SystemExit) as error:
         ours = (str(Path(__file__).parents[1]), "<", str(Path(importlib.__file__).parent))
@@ -92,7 +92,7 @@ def _import_file(path: Path) -> ModuleType:
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "__perdure_app__"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None  # it is None only for want of a loader
+    assert spec is not None  # it is None only when no loader is given
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module

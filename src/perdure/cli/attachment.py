@@ -19,7 +19,7 @@ from perdure.service import controlling, following, reading
 from perdure.service.authority import local_caller
 from perdure.service.following import is_at_rest
 
-REPLAYED = 100  # of the events from before
+REPLAYED = 100  # how many past events are shown on attaching
 
 
 class Attachment:
@@ -33,16 +33,16 @@ class Attachment:
         self._is_live = sys.stdout.isatty() and not options.json
         self._is_interactive = self._is_live and sys.stdin.isatty()
         self._signals: asyncio.Queue[int] = asyncio.Queue()
-        self._shown = 0
+        self._shown_seq = 0
 
     async def run(self) -> int:
         task = await reading.show(*self._target)
         self._progress = Progress(task, say if self._is_live else note, is_live=self._is_live)
-        self._shown = max(task["seq"] - REPLAYED, 0)
+        self._shown_seq = max(task["seq"] - REPLAYED, 0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         if task["status"] not in ENDED and task["agent"] not in self._node.agents:
-            await self._check_served(task)
+            await self._require_a_worker(task)
         if not self._options.json:
             (say if self._is_live else note)((f"Task {task['id']}: {task['title']}", "bold"))
         # Off a terminal, standard output is for the result alone, whatever a tool prints.
@@ -51,10 +51,10 @@ class Attachment:
                 async with self._node.working(only=task["id"]):
                     await first(self._follow(), self._leave_on_signal())
             finally:
-                self._progress.hush()
-        return await self._conclude(await reading.show(*self._target))
+                self._progress.stop_spinner()
+        return await self._report_outcome(await reading.show(*self._target))
 
-    async def _check_served(self, task: TaskSummary) -> None:
+    async def _require_a_worker(self, task: TaskSummary) -> None:
         workers = await self._runtime.workers()
         if not is_at_rest(task) and not any(
             it["alive"] and (task["agent"] in it["agents"] or it["tasks"]) for it in workers
@@ -69,7 +69,7 @@ class Attachment:
             await first(self._show_feed(), following.until(*self._target, is_at_rest), self._until_a_child_asks())
             task = await reading.summary(*self._target)
             await self._show_feed(until=task["seq"])
-            self._progress.hush()
+            self._progress.stop_spinner()
             if task["status"] in ENDED:
                 return
             if not is_at_rest(task):
@@ -77,7 +77,7 @@ class Attachment:
             if is_at_rest(task) and not self._is_interactive:
                 return
             try:
-                await first(self._prompt(task), self._changed(task))
+                await first(self._prompt(task), self._until_changed(task))
             except EOFError:
                 return
 
@@ -89,15 +89,15 @@ class Attachment:
             await asyncio.sleep(0.5)
 
     async def _show_feed(self, until: int | None = None) -> None:
-        if until is not None and until <= self._shown:
+        if until is not None and until <= self._shown_seq:
             return
-        items = following.feed(*self._target, self._shown, live=self._is_live and until is None)
+        items = following.feed(*self._target, self._shown_seq, live=self._is_live and until is None)
         async with aclosing(items):
             async for item in items:
                 if not self._options.json:
                     self._progress.show(item)
                 if isinstance(item, Record):
-                    self._shown = item.seq
+                    self._shown_seq = item.seq
                     if item.seq == until:
                         return
 
@@ -113,12 +113,12 @@ class Attachment:
         except (asyncio.CancelledError, EOFError):
             say()
             raise
-        with suppress(Refused):  # someone else was first, as the next line will say
+        with suppress(Refused):  # someone else decided first; the next event that is shown says who
             await asyncio.shield(
                 controlling.decide(self._node, self._caller, task["id"], request["id"], decision, text)
             )
 
-    async def _changed(self, task: TaskSummary) -> None:
+    async def _until_changed(self, task: TaskSummary) -> None:
         now = task
         while (now["status"], now["requests"][:1]) == (task["status"], task["requests"][:1]):
             now = await following.after_next_event(self._node, self._caller, now)
@@ -135,12 +135,12 @@ class Attachment:
         task = await reading.summary(*self._target)
         is_ours = self._is_own or task["worker"] in (None, *(worker.id for worker in self._node.workers))
         if number == signal.SIGINT and is_ours and task["status"] in (*WORKING, "PENDING", "RETRYING"):
-            self._progress.hush()
+            self._progress.stop_spinner()
             note("\nPausing. A running call finishes first; press Ctrl-C again to interrupt it.")
             with suppress(Refused, StopTimeout):
                 await controlling.pause(*self._target, wait_s=86400)
 
-    async def _conclude(self, task: TaskDetails) -> int:
+    async def _report_outcome(self, task: TaskDetails) -> int:
         state, tell = task["status"], say if self._is_live else note
         if self._options.json:
             say_json(task)

@@ -18,28 +18,18 @@ Note = Annotated[str | None, Option("--note", help="A reason, which the log keep
 Text = Annotated[str, Argument(metavar="TEXT", help='The text, or "-" to read standard input.', show_default=False)]
 
 
-@command()
-async def pause(options: Options, id: Id) -> None:
-    """Pause a task. A running call finishes first."""
-    await _control(options, id, Task.pause)
+def _add_control(control: Callable[[Task], Awaitable[TaskDetails]], help: str) -> None:
+    """Add the command that has the name of this method of Task, and takes only an id."""
+
+    @command(control.__name__, help=help)
+    async def run(options: Options, id: Id) -> None:
+        await _control(options, id, control)
 
 
-@command()
-async def resume(options: Options, id: Id) -> None:
-    """Let a paused or interrupted task go on."""
-    await _control(options, id, Task.resume)
-
-
-@command()
-async def cancel(options: Options, id: Id) -> None:
-    """Cancel a task, and wait until its work has really stopped."""
-    await _control(options, id, Task.cancel)
-
-
-@command()
-async def retry(options: Options, id: Id) -> None:
-    """Let a failed task go on from where it was."""
-    await _control(options, id, Task.retry)
+_add_control(Task.pause, "Pause a task. A running call finishes first.")
+_add_control(Task.resume, "Let a paused or interrupted task go on.")
+_add_control(Task.cancel, "Cancel a task, and wait until its work has really stopped.")
+_add_control(Task.retry, "Let a failed task go on from where it was.")
 
 
 @command()

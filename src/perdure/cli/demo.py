@@ -43,10 +43,10 @@ async def demo(
     say(("An agent pays three invoices, and its worker is killed in the middle of a payment. ", "bold"), model)
     with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, chdir(folder):
         LEDGER.touch()
-        SLOW_BANK.write_text(str(fatal := 1 if options.model else 2))  # a real model may never come to a second
+        SLOW_BANK.write_text(str(kill_at := 1 if options.model else 2))  # a real model may not make a second payment
         async with Runtime([agent], db="tasks.db", worker=False) as runtime:
             task = await runtime.submit(agent, "Pay all unpaid invoices.")
-            await _run_with_a_kill(runtime, task.id, LEDGER, SLOW_BANK, fatal)
+            await _run_with_a_kill(runtime, task.id, LEDGER, SLOW_BANK, kill_at)
             shown = await task.show()
         lines = LEDGER.read_text().splitlines()
     say(("\nThe ledger:", "bold"), *(f"\n  {line}" for line in lines))
@@ -73,7 +73,7 @@ async def _serve(port: int) -> int:
     return 0
 
 
-async def _run_with_a_kill(runtime: Runtime, id: str, ledger: Path, slow_bank: Path, fatal: int) -> None:
+async def _run_with_a_kill(runtime: Runtime, id: str, ledger: Path, slow_bank: Path, kill_at: int) -> None:
     task = runtime.task(id)
     progress = Progress(await task.show(), say, is_live=sys.stdout.isatty())
 
@@ -85,12 +85,12 @@ async def _run_with_a_kill(runtime: Runtime, id: str, ledger: Path, slow_bank: P
     showing, resting = asyncio.create_task(show()), asyncio.create_task(task.wait())
     try:
         with _worker() as first:
-            while len(ledger.read_text().splitlines()) < fatal and not resting.done() and first.poll() is None:
+            while len(ledger.read_text().splitlines()) < kill_at and not resting.done() and first.poll() is None:
                 await asyncio.sleep(0.05)
-            await asyncio.sleep(0.5)  # time to see the call running
+            await asyncio.sleep(0.5)  # so that the viewer sees the call running
             if resting.done():
                 return
-        progress.hush()
+        progress.stop_spinner()
         paid = ledger.read_text().splitlines()[-1:]
         say(
             (f"kill -9 {first.pid}", "bold red"), f"  The ledger has {''.join(paid)}, but the task has no record of it."
@@ -103,7 +103,7 @@ async def _run_with_a_kill(runtime: Runtime, id: str, ledger: Path, slow_bank: P
     finally:
         showing.cancel()
         resting.cancel()
-        progress.hush()
+        progress.stop_spinner()
 
 
 @contextmanager

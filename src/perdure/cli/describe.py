@@ -1,14 +1,13 @@
-"""Tasks and requests in words, with the command that comes next."""
+"""Describes tasks and requests for the terminal, with the command that a person would run next."""
 
 import json
-import os
 import shlex
 from collections.abc import Iterator, Sequence
 
 from perdure.api.runtime import Runtime
 from perdure.cli.apps import BUILT_IN
 from perdure.cli.output import Span, as_text, between, local, say, status, table
-from perdure.cli.program import Options
+from perdure.cli.program import Options, variable
 from perdure.core.journal import parse_arguments
 from perdure.core.secrets import mask
 from perdure.core.shapes import Operation, Request, TaskDetails, TaskSummary
@@ -37,7 +36,7 @@ def command_line(options: Options, words: str) -> str:
     """A command that can be pasted: it repeats the settings that did not come from the environment."""
     code = {"app": options.app, "mcp": options.mcp} if words.startswith(("attach", "worker")) else {}
     needed = {"db": options.db and mask(options.db), **code}
-    given = {name: value for name, value in needed.items() if value and getattr(options, name) != _variable(name)}
+    given = {name: value for name, value in needed.items() if value and getattr(options, name) != variable(name)}
     return " ".join(["perdure", words, *(f"--{name} {shlex.quote(value)}" for name, value in given.items())])
 
 
@@ -69,8 +68,14 @@ def ways_to_settle(options: Options, request: Request, is_one_of_several: bool) 
     return "\n".join(f"  {command_line(options, way.replace('ID', target, 1))}" for way in ways)
 
 
+def show_request(options: Options, request: Request, is_one_of_several: bool) -> None:
+    for line in request_lines(request):
+        say(*line)
+    say((ways_to_settle(options, request, is_one_of_several), "dim"))
+
+
 async def next_step(options: Options, runtime: Runtime, task: TaskSummary) -> str | None:
-    """What it takes for the task to go on, if that takes anything."""
+    """Advice on the command that lets the task go on, or None if it needs none."""
     id, state = task["id"], task["status"]
     if task["quarantined"] or state in ENDED:
         return (
@@ -132,9 +137,7 @@ def show_task(options: Options, task: TaskDetails) -> None:
         table(["CALL", "STATUS", "TIME", "WHAT"], map(_operation_row, task["operations"]))
     for request in task["requests"]:
         say()
-        for line in request_lines(request):
-            say(*line)
-        say((ways_to_settle(options, request, len(task["requests"]) > 1), "dim"))
+        show_request(options, request, len(task["requests"]) > 1)
     if task["result"] is not None:
         say("\n", as_text(task["result"]))
 
@@ -151,10 +154,6 @@ def _operation_row(operation: Operation) -> list[Span]:
     tries = f" ×{operation['attempts']}" if operation["attempts"] > 1 else ""
     what = call(operation["tool"], operation["arguments"]) + output
     return [operation["id"].rpartition("-")[2], status(operation["status"]), took + tries, what]
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(f"PERDURE_{name.upper()}", "").strip()
 
 
 def _json(value: object) -> str:

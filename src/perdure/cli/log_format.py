@@ -31,5 +31,5 @@ def set_up(level: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else _Text("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler])
-    # Only ours: at their debug level, the SDKs log whole requests.
+    # The level is set only for Perdure's logger: at the debug level, the providers' SDKs log whole requests.
     logging.getLogger("perdure").setLevel(checks.choice(level, "--log-level", ["DEBUG", "INFO", "WARNING", "ERROR"]))

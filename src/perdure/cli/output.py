@@ -1,4 +1,4 @@
-"""Writing to a terminal or a pipe. Text from users, models and tools never acts on the terminal."""
+"""Writing to a terminal or a pipe. Control characters in text from users, models and tools are escaped."""
 
 import json
 import re
@@ -20,7 +20,7 @@ STYLES = {
     **dict.fromkeys(("FAILED", "QUARANTINED"), "red"),
     **dict.fromkeys(("CANCELLED", "SKIPPED", "PENDING", "NOT_STARTED"), "dim"),
 }
-# Control characters, and those that reorder what a person reads before approving it.
+# Control characters, and the bidirectional marks that could reorder what a person reads before approving it.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -40,7 +40,7 @@ def console() -> "Console":
 
 
 def say(*spans: Span, end: str = "\n") -> None:
-    """To standard output."""
+    """Write to standard output, with styles if it is a terminal."""
     parts = [(inert(text), style) for text, style in map(_styled, spans)]
     if sys.stdout.isatty():
         from rich.text import Text
@@ -51,7 +51,7 @@ def say(*spans: Span, end: str = "\n") -> None:
 
 
 def note(*spans: Span, end: str = "\n") -> None:
-    """To standard error."""
+    """Write to standard error, without styles."""
     print(inert("".join(text for text, _ in map(_styled, spans))), end=end, file=sys.stderr, flush=True)
 
 
@@ -60,7 +60,7 @@ def say_json(value: Any, *, indent: int | None = 2) -> None:
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[Span]]) -> None:
-    """The last column gives way where the terminal is narrow. Off a terminal, nothing is cut."""
+    """The last column is cut to fit a narrow terminal. In a pipe or a file, nothing is cut."""
     from rich.cells import cell_len, set_cell_size
 
     lines = [[(head, "bold") for head in heads]]

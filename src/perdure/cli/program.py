@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -14,6 +14,7 @@ from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime, node_of
 from perdure.cli import log_format, output
 from perdure.core.errors import PerdureError, Refused, StopTimeout
+from perdure.core.shapes import Json
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, int | None]])
 
@@ -31,22 +32,30 @@ program = typer.Typer(
 )
 
 
+def _option(help: str, default: bool | None = None) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass
 class Options:
-    """These may stand before the command's name as well as after it."""
+    """The options that every command takes. They may stand before the command's name as well as after it."""
 
-    db: str | None = None
-    json: bool = False
-    app: str | None = None
-    model: str | None = None
-    engine: str | None = None
-    mcp: str | None = None
-    heartbeat: str | None = None
-    lease: str | None = None
-    retention: str | None = None
-    archive: str | None = None
-    log_level: str | None = None
-    log_json: bool = False
+    db: str | None = _option("A SQLite file or a postgresql:// URL. [PERDURE_DB, or .perdure/perdure.db]")
+    json: bool = _option("Print JSON.", False)
+    app: str | None = _option(
+        "A Python file or module whose top-level Agents are used. [PERDURE_APP, or the built-in agent]"
+    )
+    model: str | None = _option("PROVIDER:NAME, for the built-in agent or a fork. [PERDURE_MODEL]")
+    engine: str | None = _option("claude-code or codex, for the built-in agent. [PERDURE_ENGINE]")
+    mcp: str | None = _option("An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]")
+    heartbeat: str | None = _option("Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]")
+    lease: str | None = _option("Seconds of silence after which a worker is taken for dead. [PERDURE_LEASE, or 30]")
+    retention: str | None = _option(
+        "How long a task is kept after its end, such as 30d. [PERDURE_RETENTION, or for ever]"
+    )
+    archive: str | None = _option("A folder that each task is exported to before it is deleted. [PERDURE_ARCHIVE]")
+    log_level: str | None = _option("debug, info, warning or error. [PERDURE_LOG_LEVEL]")
+    log_json: bool = _option("Log one JSON object a line.", False)
 
     def runtime(self, agents: Iterable[Agent] = (), *, worker: bool = False, **more: Any) -> Runtime:
         more |= {"heartbeat": self.heartbeat or 10, "lease": self.lease or 30}
@@ -55,40 +64,22 @@ class Options:
         return runtime
 
 
-_HELP = {
-    "db": "A SQLite file or a postgresql:// URL. [PERDURE_DB, or .perdure/perdure.db]",
-    "json": "Print JSON.",
-    "app": "A Python file or module whose top-level Agents are used. [PERDURE_APP, or the built-in agent]",
-    "model": "PROVIDER:NAME, for the built-in agent or a fork. [PERDURE_MODEL]",
-    "engine": "claude-code or codex, for the built-in agent. [PERDURE_ENGINE]",
-    "mcp": "An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]",
-    "heartbeat": "Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]",
-    "lease": "Seconds of silence after which a worker is taken for dead. [PERDURE_LEASE, or 30]",
-    "retention": "How long a task is kept after its end, such as 30d. [PERDURE_RETENTION, or for ever]",
-    "archive": "A folder that each task is exported to before it is deleted. [PERDURE_ARCHIVE]",
-    "log_level": "debug, info, warning or error. [PERDURE_LOG_LEVEL]",
-    "log_json": "Log one JSON object a line.",
-}
-_given: dict[str, Any] = {}
+_given: dict[str, Any] = {}  # the options that were typed, before the command's name or after it
 
 
 def command(
-    name: str | None = None, *, shows: str = "db json", group: typer.Typer = program, log_level: str = "warning"
+    name: str = "", *, help: str = "", shows: str = "db json", group: typer.Typer = program, log_level: str = "warning"
 ) -> Callable[[F], F]:
     """Register an async function whose first parameter takes the Options. Its help lists those in `shows`."""
 
     def register(function: F) -> F:
         def invoke(**values: Any) -> None:
-            _remember(**{name: values.pop(name) for name in _HELP})
-            variables = {
-                name: os.environ.get(f"PERDURE_{name.upper()}", "").strip() for name in _HELP if "json" not in name
-            }
-            options = Options(**{name: value for name, value in variables.items() if value} | _given)  # type: ignore[arg-type]
-            raise typer.Exit(_run(function, options, values, log_level))
+            _remember(**{it.name: values.pop(it.name) for it in fields(Options)})
+            variables: Json = {it.name: variable(it.name) or None for it in fields(Options) if it.type is not bool}
+            raise typer.Exit(_run(function, Options(**variables | _given), values, log_level))
 
-        own = list(inspect.signature(function).parameters.values())[1:]
-        _give_parameters(invoke, own, shows)
-        group.command(name or function.__name__, help=inspect.getdoc(function))(invoke)
+        _set_signature(invoke, list(inspect.signature(function).parameters.values())[1:], shows)
+        group.command(name or function.__name__, help=help or inspect.getdoc(function))(invoke)
         return function
 
     return register
@@ -97,6 +88,11 @@ def command(
 def given(name: str) -> str | None:
     """A setting, only if it was typed on this command line."""
     return _given.get(name)
+
+
+def variable(name: str) -> str:
+    """A setting as the environment gives it, or else the empty string."""
+    return os.environ.get(f"PERDURE_{name.upper()}", "").strip()
 
 
 def text_from(argument: str) -> str:
@@ -124,21 +120,18 @@ def _remember(**values: Any) -> None:
     _given.update({name: value for name, value in values.items() if value})
 
 
-def _give_parameters(function: Any, own: list[inspect.Parameter], shows: str) -> None:
-    shared = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=getattr(Options, name),
-            annotation=Annotated[
-                Options.__annotations__[name],
-                typer.Option("--" + name.replace("_", "-"), help=text, hidden=name not in shows.split()),
-            ],
-        )
-        for name, text in _HELP.items()
-    ]
+def _set_signature(function: Any, own: list[inspect.Parameter], shows: str) -> None:
+    """Typer reads a command's options from its signature, so give it one with its own parameters and all Options."""
+    shared = []
+    for it in fields(Options):
+        option = typer.Option("--" + it.name.replace("_", "-"), hidden=it.name not in shows.split(), **it.metadata)
+        shared.append(_keyword(it.name, Annotated[it.type, option], it.default))
     function.__signature__ = inspect.Signature([*own, *shared])
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+
+
+def _keyword(name: str, annotation: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _print_version(asked: bool) -> None:
@@ -149,14 +142,10 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _before_any(version: bool, **values: Any) -> None:
+def _before_command(version: bool, **values: Any) -> None:
     _remember(**values)
 
 
 _VERSION = Annotated[bool, typer.Option("--version", help="Print the version.", is_eager=True, callback=_print_version)]
-_give_parameters(
-    _before_any,
-    [inspect.Parameter("version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_VERSION)],
-    "db app",
-)
-program.callback()(_before_any)
+_set_signature(_before_command, [_keyword("version", _VERSION, False)], "db app")
+program.callback()(_before_command)

@@ -25,7 +25,7 @@ _STAGES = {
     "summary": "Summary",
 }
 _MOVES = {"retry": "trying again", "fallback": "using the fallback model", "compact": "shortening the context"}
-_OWN_TOOLS = ("ask_user", "propose_plan", "propose_spec")  # their request and its decision say it all
+_OWN_TOOLS = ("ask_user", "propose_plan", "propose_spec")  # shown as a request and its decision, not as calls
 
 
 class Progress:
@@ -41,14 +41,14 @@ class Progress:
         self._spinner: Status | None = None
 
     def show(self, item: e.Record | Chunk) -> None:
-        self.hush()
+        self.stop_spinner()
         if isinstance(item, Chunk):
             self._streamed += item.text
             self._write(item.text, end="")
             return
         self._show_text(item.event)
         if line := self._line(item.event, item.at):
-            if self._streamed:  # a control came in mid-reply
+            if self._streamed:  # the event came in the middle of a streamed reply, so end that line
                 self._write()
             self._write(*line)
         if self._is_live and item.status in ("RUNNING", "PLANNING", "CANCELLING") and not self._streamed:
@@ -58,7 +58,7 @@ class Progress:
             self._spinner = console().status(Text(inert(doing) or "thinking", "dim"))
             self._spinner.start()
 
-    def hush(self) -> None:
+    def stop_spinner(self) -> None:
         if self._spinner is not None:
             self._spinner.stop()
             self._spinner = None

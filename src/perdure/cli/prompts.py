@@ -1,4 +1,4 @@
-"""Asks the person at the terminal for a decision. Nothing is ever taken for a yes but a typed one."""
+"""Asks the person at the terminal for a decision. Only a typed yes approves; there is no default."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ async def decision_on(request: Request) -> tuple[Decision, str | None]:
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the request was shown is no answer to it
     while True:
         say((f"{_prompt(request)} ", "bold"), end="")
-        if (typed := (await _line()).strip()) and (decided := _read(request, typed)):
+        if (typed := (await _read_line()).strip()) and (decided := _parse_decision(request, typed)):
             return decided
 
 
@@ -37,7 +37,7 @@ def _prompt(request: Request) -> str:
     }.get(request["kind"], "Which?")
 
 
-def _read(request: Request, typed: str) -> tuple[Decision, str | None] | None:
+def _parse_decision(request: Request, typed: str) -> tuple[Decision, str | None] | None:
     kind, options, lower = request["kind"], request["options"], typed.lower()
     if kind == "unknown_outcome":
         return (_DID[lower], None) if lower in _DID else None
@@ -51,7 +51,7 @@ def _read(request: Request, typed: str) -> tuple[Decision, str | None] | None:
     return None if option is None and kind == "recovery" else ("answer", option or typed)
 
 
-async def _line() -> str:
+async def _read_line() -> str:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, ready.set)
     try:

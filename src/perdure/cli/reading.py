@@ -1,6 +1,7 @@
 """The commands that only read."""
 
 import json
+from collections import Counter
 from typing import Annotated, Any
 
 from typer import Option
@@ -88,19 +89,11 @@ async def inbox(options: Options, user: User = None) -> None:
         return say_json(requests)
     if not requests:
         note("Nothing waits for a person.")
+    per_task = Counter(request["task"] for request in requests)
     for number, request in enumerate(requests):
         age = f"  {request['agent']}, waiting {between(request['created_at'])}"
         say("\n" if number else "", (request["task"], "bold"), f"  {request['title']}", (age, "dim"))
-        for line in describe.request_lines(request):
-            say(*line)
-        neighbours = requests[max(number - 1, 0) : number + 2]
-        say(
-            (
-                describe.ways_to_settle(options, request, sum(it["task"] == request["task"] for it in neighbours) > 1),
-                "dim",
-            )
-        )
-    return None
+        describe.show_request(options, request, per_task[request["task"]] > 1)
 
 
 def _row(task: TaskSummary) -> list[Span]:

@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 from perdure.cli import apps
 from perdure.cli.output import local, note, say, say_json, table
-from perdure.cli.program import Options, command, program, text_from
+from perdure.cli.program import Options, command, text_from
 from perdure.cli.running import MAKING, AgentName, Mode, Prompt, User, Yes
 from perdure.core.shapes import Schedule
 from perdure.core.text import one_line
@@ -14,7 +14,6 @@ from perdure.core.text import one_line
 Which = Annotated[str, Argument(metavar="ID|NAME")]
 
 schedule = Typer(help="Submit a task at each time of a cron line.", no_args_is_help=True)
-program.add_typer(schedule, name="schedule")
 
 
 @command(group=schedule, shows=MAKING)
@@ -36,7 +35,7 @@ async def add(
         added = await runtime.schedules.add(chosen, text, cron=cron, zone=zone, name=name, user=user, mode=mode)
         is_served = any(it["alive"] and added["agent"] in it["agents"] for it in await runtime.workers())
     say_json(added) if options.json else say(added["id"])
-    note(_standing(added) + ("" if is_served else " It fires only while a worker runs: perdure worker"))
+    note(_next_firing(added) + ("" if is_served else " It fires only while a worker runs: perdure worker"))
 
 
 @command("list", group=schedule)
@@ -59,7 +58,7 @@ async def pause(options: Options, which: Which) -> None:
     """Stop a schedule from firing."""
     async with options.runtime() as runtime:
         found = await runtime.schedules.pause(which)
-    say_json(found) if options.json else say(_standing(found))
+    say_json(found) if options.json else say(_next_firing(found))
 
 
 @command(group=schedule)
@@ -67,7 +66,7 @@ async def resume(options: Options, which: Which) -> None:
     """Let a paused schedule fire again."""
     async with options.runtime() as runtime:
         found = await runtime.schedules.resume(which)
-    say_json(found) if options.json else say(_standing(found))
+    say_json(found) if options.json else say(_next_firing(found))
 
 
 @command(group=schedule)
@@ -78,7 +77,7 @@ async def remove(options: Options, which: Which) -> None:
     say_json(found) if options.json else say(f"Schedule {found['id']} is removed.")
 
 
-def _standing(found: Schedule) -> str:
+def _next_firing(found: Schedule) -> str:
     next_at = found["next_at"]
     when = f"is read in {found['zone']}, and fires next at {local(next_at)}" if next_at else "is paused"
     return f"Schedule {found['id']} {when}."

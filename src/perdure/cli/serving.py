@@ -1,23 +1,25 @@
-"""The command that serves the API and the console."""
+"""The commands that serve the HTTP API and the console, and manage the tokens that give access to them."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from socket import socket
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option, Typer
 
 from perdure.api.runtime import Runtime, node_of
 from perdure.cli import apps
-from perdure.cli.output import note, say
-from perdure.cli.program import Options, command
+from perdure.cli.output import local, note, say, say_json, table
+from perdure.cli.program import Options, command, variable
 from perdure.cli.running import WORKING, Concurrency, UserConcurrency, stop_on_signal
 from perdure.core.errors import ConfigError
-from perdure.service.tokens import new_secret
+from perdure.service import tokens
+from perdure.service.authority import local_caller
 
 Port = Annotated[int, Option(help="The port; 0 takes any that is free.")]
 PORT = 7373
+
+token = Typer(help="Make, list and revoke tokens for the HTTP API and the console.", no_args_is_help=True)
 
 
 @command(shows=f"{WORKING} model engine", log_level="info")
@@ -42,9 +44,10 @@ async def serve(
 
 @asynccontextmanager
 async def announced(runtime: Runtime, listener: socket) -> AsyncIterator[None]:
+    """Serve during the block, and print the link to the console."""
     from perdure.server.app import serving
 
-    given, made = os.environ.get("PERDURE_TOKEN", "").strip(), new_secret(node_of(runtime))
+    given, made = variable("token"), tokens.new_secret(node_of(runtime))
     if not (given.isascii() and given.isprintable()):
         raise ConfigError("PERDURE_TOKEN has a character that no header can carry. Use ASCII letters and digits.")
     host, port = listener.getsockname()[:2]
@@ -57,3 +60,32 @@ async def announced(runtime: Runtime, listener: socket) -> AsyncIterator[None]:
             else "This link lasts until the server stops. To keep one, set PERDURE_TOKEN."
         )
         yield
+
+
+@command(group=token)
+async def create(
+    options: Options,
+    user: Annotated[str, Argument(metavar="USER")],
+    admin: Annotated[bool, Option("--admin", help="Let it see and control every user's tasks.")] = False,
+) -> None:
+    """Make a token, and print it. It cannot be shown again."""
+    async with options.runtime() as runtime:
+        made, secret = await tokens.create(node_of(runtime), local_caller(), user, admin=admin)
+    say_json({**made, "token": secret}) if options.json else say(secret)
+
+
+@command("list", group=token)
+async def list_tokens(options: Options) -> None:
+    """List the tokens."""
+    async with options.runtime() as runtime:
+        found = await tokens.every(node_of(runtime), local_caller())
+    rows = ([it["id"], "admin" if it["admin"] else "user", local(it["created_at"]), it["user"]] for it in found)
+    say_json(found) if options.json else table(["ID", "ROLE", "CREATED", "USER"], rows)
+
+
+@command(group=token)
+async def revoke(options: Options, which: Annotated[str, Argument(metavar="ID|USER")]) -> None:
+    """Revoke a token, or all of a user's. Their open streams end."""
+    async with options.runtime() as runtime:
+        found = await tokens.revoke(node_of(runtime), local_caller(), which)
+    say_json(found) if options.json else say(f"Revoked: {', '.join(it['id'] for it in found)}.")
