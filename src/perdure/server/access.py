@@ -19,7 +19,6 @@ MAX_STREAMS = 1000  # event streams and sockets of one user, on one server
 SUBMISSIONS_A_SECOND, BURST = 20, 1000
 RECHECK_S = 1
 
-
 _ADMIN = Caller("admin", admin=True)
 
 
@@ -29,7 +28,7 @@ class Access:
         self._admin_token = admin_token
         self._open: dict[asyncio.Event, str] = {}  # the streams, each with the token that opened it
         self._streams: Counter[str] = Counter()
-        self._spent_until: defaultdict[str, float] = defaultdict(float)
+        self._refilled_at: defaultdict[str, float] = defaultdict(float)
         secrets.remember(admin_token)
 
     async def identify(self, token: str) -> Caller:
@@ -41,15 +40,16 @@ class Access:
         raise HTTPException(401, f"{cause}. To make one: perdure token create USER")
 
     def count_submission(self, caller: Caller) -> None:
+        """Rate limiting by a token bucket, which is kept as the time at which each user's will be full again."""
         now = time.monotonic()
-        until = max(self._spent_until[caller.user], now) + 1 / SUBMISSIONS_A_SECOND
+        until = max(self._refilled_at[caller.user], now) + 1 / SUBMISSIONS_A_SECOND
         if until - now > BURST / SUBMISSIONS_A_SECOND:
             raise HTTPException(429, f"A user may submit {BURST} at once, and then {SUBMISSIONS_A_SECOND} a second.")
-        self._spent_until[caller.user] = until
+        self._refilled_at[caller.user] = until
 
     @contextmanager
     def streaming(self, caller: Caller, token: str) -> Iterator[asyncio.Event]:
-        """The event is set when the stream must end."""
+        """Count an open stream. The event is set when it must end: its token is revoked, or the server stops."""
         if self._streams[caller.user] >= MAX_STREAMS:
             raise HTTPException(429, f"A user may have {MAX_STREAMS} streams open. Close one.")
         self._open[must_end := asyncio.Event()] = token
@@ -64,7 +64,7 @@ class Access:
         for must_end in self._open:
             must_end.set()
 
-    async def mind_revocations(self) -> None:
+    async def poll_revocations(self) -> None:
         while True:
             await asyncio.sleep(RECHECK_S)
             if held := {end: token for end, token in self._open.items() if token != self._admin_token}:

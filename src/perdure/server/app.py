@@ -1,4 +1,4 @@
-"""The application, and running it."""
+"""Builds the FastAPI application, and runs it under uvicorn."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 
 from perdure.api.runtime import Runtime, node_of
 from perdure.core.errors import ConfigError
-from perdure.server import problems, rooms, routes, schedules, shapes, sse
+from perdure.server import problems, rooms, routes, shapes, sse
 from perdure.server.access import Access
 from perdure.server.gate import Gate, cookie_name, secret_of
 from perdure.server.routes import TheCaller, TheNode, reply
@@ -36,10 +36,10 @@ _PROBLEM = {
     "description": "A refusal",
     "content": {"application/problem+json": {"schema": TypeAdapter(shapes.Problem).json_schema()}},
 }
-_open, _guarded = APIRouter(), APIRouter()
+_public, _with_token = APIRouter(), APIRouter()
 
 
-@_open.get("/healthz")
+@_public.get("/healthz")
 async def health(node: TheNode) -> dict[str, str]:
     try:
         await asyncio.wait_for(fleet.ping(node), HEALTH_S)
@@ -48,13 +48,13 @@ async def health(node: TheNode) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@_guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+@_with_token.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     text = await asyncio.to_thread(generate_latest, request.app.state.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-@_guarded.post("/v1/session", include_in_schema=False)
+@_with_token.post("/v1/session", include_in_schema=False)
 async def sign_in(request: Request, caller: TheCaller) -> Response:
     response = reply({"user": caller.user})
     is_https = request.headers.get("origin", "").startswith("https:")
@@ -64,7 +64,7 @@ async def sign_in(request: Request, caller: TheCaller) -> Response:
     return response
 
 
-@_guarded.delete("/v1/session", include_in_schema=False, status_code=204)
+@_with_token.delete("/v1/session", include_in_schema=False, status_code=204)
 async def sign_out(request: Request, response: Response) -> None:
     response.delete_cookie(cookie_name(request))
 
@@ -77,16 +77,16 @@ def application(node: Node, access: Access) -> FastAPI:
     app = FastAPI(title="Perdure", version=version("perdure"), docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.node, app.state.access = node, access
     app.state.list_updates, app.state.metrics = ListUpdates(node), fleet.metrics(node)
-    # The gate has checked the token. This only says so in the schema.
+    # The Gate middleware checks the token. This dependency only documents that in the OpenAPI schema.
     documented: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],
         "responses": {"4XX": _PROBLEM, 503: _PROBLEM},
     }
-    for router in (routes.router, sse.router, schedules.router):
-        app.include_router(router, prefix="/v1", **documented)
-    app.include_router(_guarded, **documented)
+    app.include_router(routes.router, prefix="/v1", **documented)
+    app.include_router(sse.router, prefix="/v1", **documented)
+    app.include_router(_with_token, **documented)
     app.include_router(rooms.router, prefix="/v1")
-    app.include_router(_open)
+    app.include_router(_public)
     for path in PAGES:
         app.get(path, include_in_schema=False)(_page)
     app.mount("/console", StaticFiles(directory=CONSOLE))
@@ -113,7 +113,7 @@ def listening(host: str, port: int) -> socket.socket:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the command's, which also has a worker to drain
+        yield  # the command handles signals, not uvicorn, since it also has a worker to drain
 
 
 @asynccontextmanager
@@ -126,18 +126,18 @@ async def serving(runtime: Runtime, listener: socket.socket, admin_token: str) -
         log_level=logging.ERROR,
         access_log=False,
         ws_max_size=rooms.MAX_MESSAGE_BYTES,
-        ws_per_message_deflate=False,  # it costs 300 KB a socket
+        ws_per_message_deflate=False,  # compression takes 300 KB of memory for each socket
         timeout_graceful_shutdown=2,
     )
     server = _Server(config)
     with app.state.metrics.counting():
         running = asyncio.create_task(server.serve([listener]))
-        chores = [asyncio.create_task(it) for it in (access.mind_revocations(), app.state.list_updates.poll_forever())]
+        polls = [asyncio.create_task(it) for it in (access.poll_revocations(), app.state.list_updates.poll_forever())]
         try:
             yield
         finally:
             server.should_exit = True
             access.end_streams()
-            for chore in chores:
-                chore.cancel()
+            for poll in polls:
+                poll.cancel()
             await running

@@ -1,4 +1,4 @@
-"""What every request passes first, so that no route can forget it: its origin, its token, its size and its time."""
+"""Middleware that checks each request's origin, token and size, and limits its time, so that no route can forget."""
 
 import asyncio
 import re

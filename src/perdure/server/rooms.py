@@ -1,4 +1,4 @@
-"""The WebSocket: a room for each task that a page shows, and the changes for its list."""
+"""The WebSocket. A page joins a room to follow one task, and sends `watch` to get changes to the list of tasks."""
 
 import asyncio
 import json
@@ -8,14 +8,17 @@ from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, HTTPException, WebSocket, WebSocketDisconnect
+from markdown_it import MarkdownIt
 from msgspec import Meta, Struct
 
 from perdure.core.errors import ConfigError
-from perdure.core.events import Chunk
-from perdure.core.shapes import Json
+from perdure.core.events import Chunk, Record
+from perdure.core.secrets import mask
+from perdure.core.shapes import Event, Json
+from perdure.core.text import head_and_tail
+from perdure.core.views import event_json
 from perdure.process.waiting import first
 from perdure.server import problems
-from perdure.server.display import displayed
 from perdure.server.gate import secret_of
 from perdure.server.routes import TheAccess, TheCaller, TheNode
 from perdure.server.sse import SLOW_S
@@ -26,9 +29,13 @@ from perdure.service.node import Node
 MAX_MESSAGE_BYTES = 16 * 1024
 MAX_ROOMS = 100
 MESSAGES_A_SECOND = 200
+MAX_MARKDOWN = 100_000  # characters; a longer reply is shown as plain text
+OUTPUT_TOKENS = 5000
 WINDOW = 300  # events that a page gets at first, and for each request for earlier ones
-# These change parts of a task that its summary does not have.
+# Events whose types begin so change parts of a task that its summary lacks, so the page needs a new snapshot.
 _CHANGE_DETAILS = ("plan_confirmed", "step_", "message_", "warning", "retry_started")
+# With no raw HTML and no images, nothing that a model writes can run or be fetched.
+_markdown = MarkdownIt("js-default", {"html": False}).disable("image")
 
 router = APIRouter()
 Position = Annotated[int, Meta(ge=0, le=2**53)]
@@ -98,16 +105,16 @@ class _Viewer:
             except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
                 await self._refuse("", ConfigError(f"The message cannot be used: {error}."))
             else:
-                await self._reporting(order.task, self._obey(order))
+                await self._reporting_errors(order.task, self._handle(order))
             await asyncio.sleep(1 / MESSAGES_A_SECOND)
 
-    async def _obey(self, order: _Order) -> None:
+    async def _handle(self, order: _Order) -> None:
         if isinstance(order, Ping):
             return await self._send({"type": "pong"})
         if isinstance(order, History):
             task, last = (await reading.summary(self._node, self._caller, order.task))["id"], order.before - 1
             found = await following.records(self._node, self._caller, task, max(last - WINDOW, 0), last)
-            return await self._send({"type": "history", "task": task, "events": list(map(displayed, found))})
+            return await self._send({"type": "history", "task": task, "events": list(map(_displayed, found))})
         if left := self._rooms.pop(order.task, None):
             left.cancel()
         self._rooms = {name: room for name, room in self._rooms.items() if not room.done()}
@@ -115,16 +122,16 @@ class _Viewer:
             return None
         if len(self._rooms) >= MAX_ROOMS:
             raise HTTPException(429, f"A socket may be in {MAX_ROOMS} rooms. Leave one.")
-        work = self._room(order) if isinstance(order, Join) else self._watch()
-        self._rooms[order.task] = asyncio.create_task(self._reporting(order.task, work))
-        self._rooms[order.task].add_done_callback(lambda _: work.close())  # it may never have begun
+        work = self._follow_task(order) if isinstance(order, Join) else self._follow_list()
+        self._rooms[order.task] = asyncio.create_task(self._reporting_errors(order.task, work))
+        self._rooms[order.task].add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
 
-    async def _watch(self) -> None:
+    async def _follow_list(self) -> None:
         async with aclosing(self._socket.app.state.list_updates.of(self._caller)) as messages:
             async for message in messages:
                 await self._send(message)
 
-    async def _room(self, order: Join) -> None:
+    async def _follow_task(self, order: Join) -> None:
         known = await reading.show(self._node, self._caller, order.task)
         following.check_cursor(known, order.after or 0)
         target = self._node, self._caller, (task := known["id"])
@@ -135,7 +142,7 @@ class _Viewer:
                 if isinstance(item, Chunk):
                     await self._send({"type": "chunk", "task": task, **item._asdict()})
                     continue
-                events = list(map(displayed, item))
+                events = list(map(_displayed, item))
                 # The task comes before its events, since a page leaves the room when it has the last of them.
                 if any(it["seq"] > known["seq"] and it["type"].startswith(_CHANGE_DETAILS) for it in events):
                     await self._send({"type": "snapshot", "task": (known := await reading.show(*target))})
@@ -143,7 +150,7 @@ class _Viewer:
                     await self._send({"type": "status", "task": await reading.summary(*target)})
                 await self._send({"type": "events", "task": task, "events": events})
 
-    async def _reporting(self, task: str, work: Coroutine[Any, Any, None]) -> None:
+    async def _reporting_errors(self, task: str, work: Coroutine[Any, Any, None]) -> None:
         try:
             await work
         except problems.HANDLED as error:
@@ -156,5 +163,20 @@ class _Viewer:
         try:
             async with asyncio.timeout(SLOW_S):
                 await self._socket.send_text(json.dumps(message, separators=(",", ":")))
-        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # too slow, or gone
+        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # the client reads too slowly, or has gone
             self._must_end.set()
+
+
+def _displayed(record: Record) -> Event:
+    """An event as the socket sends it: with the model's Markdown rendered, and without what no page would show."""
+    event = event_json(record)
+    if event["type"] == "model_replied":
+        event["native"] = None
+        event["html"] = _markdown.render(event["text"]) if 0 < len(event["text"]) <= MAX_MARKDOWN else None
+    elif event["type"] == "tool_call_finished":
+        event["output"] = mask(head_and_tail(event["output"], OUTPUT_TOKENS))
+    elif event["type"] == "engine_noted":
+        event["values"] = {}
+    for call in [event["call"]] if "call" in event else event.get("calls", ()):
+        call["arguments"] = mask(head_and_tail(call["arguments"], OUTPUT_TOKENS))
+    return event

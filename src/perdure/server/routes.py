@@ -11,7 +11,7 @@ from perdure.core.errors import StopTimeout
 from perdure.core.shapes import Check, Page, Request, TaskDetails
 from perdure.server import shapes
 from perdure.server.access import Access
-from perdure.service import archiving, controlling, fleet, reading, submitting
+from perdure.service import archiving, controlling, fleet, reading, scheduling, submitting
 from perdure.service.authority import Caller
 from perdure.service.node import Node
 
@@ -101,24 +101,21 @@ async def check(id: str, node: TheNode, caller: TheCaller) -> Response:
     return reply(await reading.check(node, caller, id))
 
 
-@router.post("/tasks/{id}/pause", response_model=shapes.Task, responses=_NOT_YET)
-async def pause(id: str, node: TheNode, caller: TheCaller) -> Response:
-    return await _stopped(controlling.pause, node, caller, id)
+def _add_control(control: Callable[[Node, Caller, str], Awaitable[TaskDetails]], **documented: Any) -> None:
+    """Add the route that has the control's name. If the task does not stop in time, it answers 202."""
+
+    @router.post(f"/tasks/{{id}}/{control.__name__}", name=control.__name__, response_model=shapes.Task, **documented)
+    async def route(id: str, node: TheNode, caller: TheCaller) -> Response:
+        try:
+            return reply(await control(node, caller, id))
+        except StopTimeout as timeout:
+            return reply({**await reading.show(node, caller, id), "code": timeout.code}, 202)
 
 
-@router.post("/tasks/{id}/cancel", response_model=shapes.Task, responses=_NOT_YET)
-async def cancel(id: str, node: TheNode, caller: TheCaller) -> Response:
-    return await _stopped(controlling.cancel, node, caller, id)
-
-
-@router.post("/tasks/{id}/resume", response_model=shapes.Task)
-async def resume(id: str, node: TheNode, caller: TheCaller) -> Response:
-    return reply(await controlling.resume(node, caller, id))
-
-
-@router.post("/tasks/{id}/retry", response_model=shapes.Task)
-async def retry(id: str, node: TheNode, caller: TheCaller) -> Response:
-    return reply(await controlling.retry(node, caller, id))
+_add_control(controlling.pause, responses=_NOT_YET)
+_add_control(controlling.cancel, responses=_NOT_YET)
+_add_control(controlling.resume)
+_add_control(controlling.retry)
 
 
 @router.post("/tasks/{id}/messages", response_model=shapes.Task)
@@ -134,9 +131,8 @@ async def fork(
 ) -> Response:
     """Gives the new task. Only an admin may choose another `model`."""
     access.count_submission(caller)
-    return reply(
-        await reading.show(node, caller, await submitting.fork(node, caller, id, **dict(body or shapes.Fork())))
-    )
+    forked = await submitting.fork(node, caller, id, **dict(body or shapes.Fork()))
+    return reply(await reading.show(node, caller, forked))
 
 
 @router.post("/tasks/{id}/requests/{request}", response_model=shapes.Task)
@@ -144,10 +140,28 @@ async def decide(id: str, request: str, body: shapes.Verdict, node: TheNode, cal
     return reply(await controlling.decide(node, caller, id, request, body.decision, body.text))
 
 
-async def _stopped(
-    control: Callable[[Node, Caller, str], Awaitable[TaskDetails]], node: Node, caller: Caller, id: str
-) -> Response:
-    try:
-        return reply(await control(node, caller, id))
-    except StopTimeout as timeout:
-        return reply({**await reading.show(node, caller, id), "code": timeout.code}, 202)
+@router.get("/schedules", response_model=Page[dict[str, Any]])
+async def list_schedules(node: TheNode, caller: TheCaller) -> Response:
+    return reply({"items": await scheduling.every(node, caller), "next": None})
+
+
+@router.post("/schedules", status_code=201, response_model=dict[str, Any])
+async def add_schedule(body: shapes.Timetable, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
+    """Adding under the same `name` replaces the schedule."""
+    access.count_submission(caller)
+    return reply(await scheduling.add(node, caller, **dict(body)), 201)
+
+
+@router.post("/schedules/{id}/pause", response_model=dict[str, Any])
+async def pause_schedule(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await scheduling.pause(node, caller, id))
+
+
+@router.post("/schedules/{id}/resume", response_model=dict[str, Any])
+async def resume_schedule(id: str, node: TheNode, caller: TheCaller) -> Response:
+    return reply(await scheduling.resume(node, caller, id))
+
+
+@router.delete("/schedules/{id}", status_code=204)
+async def remove_schedule(id: str, node: TheNode, caller: TheCaller) -> None:
+    await scheduling.remove(node, caller, id)

@@ -50,10 +50,10 @@ async def events(
     following.check_cursor(task, after)
     if task["status"] in ENDED and after == task["seq"]:
         return Response(status_code=204)  # which stops an EventSource from coming back
-    return _Events(access, caller, following.feed(node, caller, task["id"], after, seen=(stream, offset)))
+    return _EventStream(access, caller, following.feed(node, caller, task["id"], after, seen=(stream, offset)))
 
 
-class _Events(Response):
+class _EventStream(Response):
     def __init__(self, access: Access, caller: Caller, items: AsyncGenerator[Record | Chunk, None]) -> None:
         super().__init__()
         self._access = access
