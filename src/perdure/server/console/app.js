@@ -1,4 +1,4 @@
-// The shell: signing in, which view a URL shows, and the moments at which the page may be stale.
+// The entry point: it signs in, shows the view for the URL, and rechecks that view whenever it may be out of date.
 
 import { newTaskView, signInView } from "./forms.js";
 import { inboxView, tasksView, workersView } from "./lists.js";
@@ -8,10 +8,10 @@ import { taskView } from "./task.js";
 
 /** @typedef {import("./parts.js").View} View */
 
-const REFRESH_MS = 30000; // deletions are not announced
+const REFRESH_MS = 30000; // the socket does not announce deleted tasks, so lists are also reloaded on a timer
 
 /** @param {string} id */
-const part = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 /** @type {Record<string, (until: AbortSignal) => View>} */
 const VIEWS = { "/": inboxView, "/tasks": tasksView, "/new": newTaskView, "/workers": workersView };
 
@@ -24,7 +24,7 @@ function show(make) {
   leaving.abort();
   leaving = new AbortController();
   view = make(leaving.signal);
-  fill(part("main"), view.element);
+  fill(byId("main"), view.element);
   scrollTo(0, 0);
   view.element.querySelector("h1")?.focus();
 }
@@ -40,7 +40,7 @@ function route() {
 
 /** @param {string} [token] */
 async function signIn(token) {
-  fill(part("user"), (await call("POST", "/session", undefined, token)).user);
+  fill(byId("user"), (await call("POST", "/session", undefined, token)).user);
   document.body.dataset.session = "in";
   route();
   socket.connect();
@@ -53,29 +53,29 @@ async function start() {
 }
 
 /** @param {import("./machine.js").CheckReason} reason */
-function doubt(reason) {
+function recheck(reason) {
   if (document.body.dataset.session === "in") socket.verify();
   if (view?.check) view.check(reason);
   else tell({ type: "refresh" });
 }
 
-const count = serially(
+const countInbox = serially(
   async () => {
     const { items, next } = await call("GET", "/inbox");
     const label = items.length ? `${items.length}${next ? "+" : ""}` : "";
-    fill(part("count"), label);
+    fill(byId("count"), label);
     document.title = `${label && `(${label}) `}Perdure`;
   },
   () => {},
 );
 
 listen((news) => {
-  if (news.type === "status" || news.type === "refresh") count();
-  if (news.type === "doubt") doubt("manual-refresh");
+  if (news.type === "status" || news.type === "refresh") countInbox();
+  if (news.type === "recheck") recheck("manual-refresh");
   if (news.type === "connection") {
-    part("offline").hidden = news.isUp;
-    if (news.isAgain) doubt("websocket-reconnect");
-    if (!news.isUp && document.body.dataset.session === "in") count(); // which also finds out about a revoked token
+    byId("offline").hidden = news.isUp;
+    if (news.isAgain) recheck("websocket-reconnect");
+    if (!news.isUp && document.body.dataset.session === "in") countInbox(); // a revoked token gets a 401 here
   }
   if (news.type === "go") {
     history[news.replace ? "replaceState" : "pushState"](null, "", news.path);
@@ -95,10 +95,10 @@ addEventListener("click", (event) => {
   tell({ type: "go", path: link.getAttribute("href") });
 });
 addEventListener("popstate", () => (location.hash.includes("token=") ? start() : route()));
-addEventListener("online", () => doubt("network-online"));
+addEventListener("online", () => recheck("network-online"));
 addEventListener("offline", () => socket.drop());
-document.addEventListener("visibilitychange", () => document.hidden || doubt("page-visible"));
-part("sign-out").onclick = () => attempt(() => call("DELETE", "/session").then(() => location.reload()));
+document.addEventListener("visibilitychange", () => document.hidden || recheck("page-visible"));
+byId("sign-out").onclick = () => attempt(() => call("DELETE", "/session").then(() => location.reload()));
 setInterval(() => {
   for (const time of document.querySelectorAll("time")) fill(time, relative(time.dateTime));
   if (!document.hidden && socket.isUp) tell({ type: "refresh", isFromServer: true });

@@ -1,6 +1,6 @@
 // Signing in, and starting a task.
 
-import { attempt, failure, fill, h, heading, loading } from "./parts.js";
+import { failure, fill, h, heading, loading, press } from "./parts.js";
 import { call, listen, tell } from "./server.js";
 
 /** @typedef {import("./parts.js").View} View */
@@ -11,13 +11,10 @@ const field = (label, control) => h("label", "field", h("span", {}, label), cont
 /** @param {string} label @param {() => Promise<void>} action @param {import("./parts.js").Child[]} children */
 export function form(label, action, ...children) {
   const submit = h("button", "primary", label);
-  const element = h("form", "card form", ...children, submit);
-  element.onsubmit = async (event) => {
+  const element = h("form", "card stack form", ...children, submit);
+  element.onsubmit = (event) => {
     event.preventDefault();
-    if (submit.disabled) return;
-    submit.disabled = true;
-    await attempt(action);
-    submit.disabled = false;
+    if (!submit.disabled) press(submit, action);
   };
   element.onkeydown = (event) =>
     void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && element.requestSubmit());
@@ -41,7 +38,7 @@ export function signInView(signIn) {
 /** @param {AbortSignal} until @returns {View} */
 export function newTaskView(until) {
   const body = h("div", {}, loading());
-  // With a key, pressing Start again after a lost answer gives the same task.
+  // An idempotency key: if the server's answer is lost, pressing Start again gives the same task.
   const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
 
   /** @param {any[]} agents */
@@ -57,24 +54,12 @@ export function newTaskView(until) {
     };
     agent.onchange = describe;
     describe();
-    fill(
-      body,
-      form(
-        "Start",
-        async () => {
-          const task = await call("POST", "/tasks", {
-            agent: agent.value,
-            mode: mode.value,
-            prompt: prompt.value,
-            key,
-          });
-          tell({ type: "go", path: `/tasks/${task.id}` });
-        },
-        h("div", "row", field("Agent", agent), field("Mode", mode)),
-        about,
-        field("Task", prompt),
-      ),
-    );
+    const start = async () => {
+      const task = await call("POST", "/tasks", { agent: agent.value, mode: mode.value, prompt: prompt.value, key });
+      tell({ type: "go", path: `/tasks/${task.id}` });
+    };
+    const choices = h("div", "row", field("Agent", agent), field("Mode", mode));
+    fill(body, form("Start", start, choices, about, field("Task", prompt)));
     prompt.focus();
   }
 

@@ -1,6 +1,6 @@
 // The views that list things: what needs a person, the tasks and the workers.
 
-import { ago, badge, blank, button, failure, fill, h, heading, loading, refill, spent, sync } from "./parts.js";
+import { ago, badge, blank, button, failure, fill, h, heading, link, loading, refill, spent, sync } from "./parts.js";
 import { requestCard } from "./requests.js";
 import { call, list, listen, serially } from "./server.js";
 
@@ -17,18 +17,17 @@ const FILTERS = {
 };
 
 /**
- * Loads a list now and at every change, so that the server's filters and order are the only ones.
- * @param {string} path @param {() => Record<string, string>} query @param {(items: any[]) => void} show
- * @param {() => HTMLElement} empty @param {AbortSignal} until
+ * Loads a list now and again at every change, so that filtering and ordering are done only by the server.
+ * @param {string} path @param {(items: any[]) => void} show @param {() => HTMLElement} empty @param {AbortSignal} until
  */
-function live(path, query, show, empty, until) {
+function liveList(path, show, empty, until, query = new URLSearchParams()) {
   let count = PAGE;
   const foot = h("div", "foot", loading());
   const reload = serially(
     async () => {
-      const { items, next } = await list(path, query(), count);
+      const { items, next } = await list(path, Object.fromEntries(query), count);
       show(items);
-      refill(foot, [items.length > 0, next, query()], () => [
+      refill(foot, [items.length > 0, next, String(query)], () => [
         !items.length && empty(),
         next && button("Show more", () => ((count += PAGE), reload())),
       ]);
@@ -44,18 +43,8 @@ function live(path, query, show, empty, until) {
 export function inboxView(until) {
   const cards = h("div", "stack");
   const empty = () =>
-    blank(
-      "Nothing needs you",
-      "Approvals, questions and plans arrive here. ",
-      h("a", { href: "/tasks" }, "See the tasks"),
-    );
-  const { foot } = live(
-    "/inbox",
-    () => ({}),
-    (items) => sync(cards, items, requestCard),
-    empty,
-    until,
-  );
+    blank("Nothing needs you", "Approvals, questions and plans arrive here. ", link("/tasks", "See the tasks"));
+  const { foot } = liveList("/inbox", (items) => sync(cards, items, requestCard), empty, until);
   return { element: h("section", "narrow", heading("Inbox"), cards, foot) };
 }
 
@@ -86,8 +75,8 @@ export function tasksView(until) {
   const empty = () =>
     query.size
       ? blank("No task matches", "Try another filter, or other words.")
-      : blank("No tasks yet", h("a", { href: "/new" }, "Start the first one"));
-  const { foot, reload } = live("/tasks", () => Object.fromEntries(query), show, empty, until);
+      : blank("No tasks yet", link("/new", "Start the first one"));
+  const { foot, reload } = liveList("/tasks", show, empty, until, query);
 
   /** @param {string} name @param {string} value */
   function set(name, value) {
@@ -130,7 +119,7 @@ export function tasksView(until) {
   const tools = h(
     "div",
     "row tools",
-    h("div", { class: "tabs", role: "radiogroup", "aria-label": "Status" }, ...filters),
+    h("div", { class: "row tabs", role: "radiogroup", "aria-label": "Status" }, ...filters),
     agents,
     search,
   );
@@ -171,7 +160,7 @@ export function workersView(until) {
       ),
     );
   const empty = () => blank("No worker is running", "Tasks wait until one starts: ", h("code", {}, "perdure worker"));
-  const { foot, reload } = live("/workers", () => ({}), show, empty, until);
+  const { foot, reload } = liveList("/workers", show, empty, until);
   const timer = setInterval(reload, 3000);
   until.addEventListener("abort", () => clearInterval(timer));
   return { element: h("section", {}, heading("Workers"), rows, foot) };

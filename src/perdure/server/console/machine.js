@@ -18,7 +18,7 @@
  * @property {(task: Task) => void} publish gives a task to the list and to this machine's `snapshot`
  * @property {() => void} refreshLists
  * @property {() => void} changed
- * @property {(callback: () => void, ms: number) => () => void} later gives the way to call it off
+ * @property {(callback: () => void, ms: number) => () => void} later sets a timer, and returns the function that cancels it
  */
 
 export const CHECK_REASONS = /** @type {const} */ ([
@@ -60,9 +60,9 @@ export class TaskMachine {
   seq = 0;
   /** @type {Task | null} */
   task = null;
-  /** @type {LogEvent[]} A run of the log, without gaps. */
+  /** @type {LogEvent[]} Consecutive events of the log. */
   events = [];
-  /** @type {Draft | null} The reply that the log does not have yet. */
+  /** @type {Draft | null} The reply that is being streamed, which the log does not have yet. */
   draft = null;
   /** @type {"" | "pressed" | "cancel_timeout" | "failed"} */
   stopping = "";
@@ -75,11 +75,11 @@ export class TaskMachine {
   #detailSeq = 0;
   #streamsFrom = 0; // a stream with a lower id has ended
   #quietAt = -1; // the seq at which a check found no stream
-  #hasDoubt = false;
+  #needsCheck = false;
   /** @type {Promise<void> | null} */
   #checking = null;
   /** @type {(() => void) | null} */
-  #disarm = null;
+  #cancelProbe = null;
 
   /** @param {Ports} ports */
   constructor(ports) {
@@ -154,12 +154,12 @@ export class TaskMachine {
   }
 
   /**
-   * The one way in for every doubt. It pulls status and cursors; content then comes by the socket.
+   * Called whenever this state may be out of date. It fetches the status and cursors; content then comes by the socket.
    * @param {CheckReason} reason
    */
   requestRuntimeCheck(reason) {
     if (CHECK_REASONS.indexOf(reason) < 3) this.#ports.refreshLists();
-    this.#hasDoubt = true; // an answer that is on its way may be older than this doubt
+    this.#needsCheck = true; // a check that is already under way may give an answer from before this request
     return (this.#checking ??= this.#check().finally(() => {
       this.#checking = null;
       this.#settle();
@@ -175,7 +175,7 @@ export class TaskMachine {
       this.#ports.publish(task);
       this.stopping = task.status === "CANCELLING" ? "cancel_timeout" : "";
     } catch {
-      await this.requestRuntimeCheck("runtime-instability-probe"); // it may have arrived all the same
+      await this.requestRuntimeCheck("runtime-instability-probe"); // the cancel may have arrived all the same
       this.stopping = this.status === "CANCELLING" ? "" : "failed";
     }
     this.#settle();
@@ -183,7 +183,7 @@ export class TaskMachine {
 
   close() {
     this.#isClosed = true;
-    this.#disarm?.();
+    this.#cancelProbe?.();
     this.#ports.leave();
   }
 
@@ -195,19 +195,19 @@ export class TaskMachine {
 
   get #isSteady() {
     const { runState, shouldJoinRoom } = this.derived;
-    if (this.#hasDoubt || this.#isBehind || (shouldJoinRoom && !this.#isJoined)) return false;
+    if (this.#needsCheck || this.#isBehind || (shouldJoinRoom && !this.#isJoined)) return false;
     if (runState === "streaming") return !this.stopping && this.status !== "CANCELLING";
     return runState !== "running" || this.#quietAt === this.seq;
   }
 
   async #check() {
-    while (this.#hasDoubt && !this.#isClosed) {
-      this.#hasDoubt = false;
+    while (this.#needsCheck && !this.#isClosed) {
+      this.#needsCheck = false;
       let found;
       try {
         found = await this.#ports.check();
       } catch {
-        this.#hasDoubt = true; // so the probe asks again
+        this.#needsCheck = true; // so that the probe's timer tries again
         return;
       }
       this.#learn(found ?? { status: "DELETED", seq: Infinity, asking: false });
@@ -234,7 +234,7 @@ export class TaskMachine {
   }
 
   /**
-   * Says false where something before it is missing. The end of a stream says nothing of the task.
+   * Returns false if earlier events or text are missing. A stream's end does not change the task's status.
    * @param {StreamEvent} event
    */
   #onStream(event) {
@@ -268,11 +268,11 @@ export class TaskMachine {
       this.#ports.leave();
     }
     if (this.#isSteady) {
-      this.#disarm?.();
-      this.#disarm = null;
+      this.#cancelProbe?.();
+      this.#cancelProbe = null;
     } else {
-      this.#disarm ??= this.#ports.later(() => {
-        this.#disarm = null;
+      this.#cancelProbe ??= this.#ports.later(() => {
+        this.#cancelProbe = null;
         this.requestRuntimeCheck("runtime-instability-probe");
       }, PROBE_MS);
     }

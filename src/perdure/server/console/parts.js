@@ -1,4 +1,4 @@
-// The small pieces that every view is made of. Text always goes in as text.
+// The small pieces that every view is made of. A string always becomes a text node, and is never parsed as HTML.
 
 import { tell } from "./server.js";
 
@@ -30,7 +30,10 @@ export function fill(element, ...children) {
 /** @type {WeakMap<Element, string>} */
 const shown = new WeakMap();
 
-/** Rebuilds only when the facts have changed, so focus and selection last. @param {Element} element @param {unknown} facts @param {() => Child[]} build */
+/**
+ * Rebuilds the element's children only when `facts` have changed, so that focus and selection are kept.
+ * @param {Element} element @param {unknown} facts @param {() => Child[]} build
+ */
 export function refill(element, facts, build) {
   const key = JSON.stringify(facts);
   if (shown.get(element) !== key) fill(element, ...build());
@@ -52,18 +55,21 @@ export function sync(parent, items, build) {
   while (parent.children.length > items.length) parent.lastElementChild?.remove();
 }
 
-/** A button that rests while its action runs, and reports a refusal. @param {string} label @param {() => unknown} action */
+/** @param {string} label @param {() => unknown} action */
 export function button(label, action, kind = "") {
   const element = h("button", { type: "button", class: kind }, label);
-  element.onclick = async () => {
-    element.disabled = true;
-    await attempt(action);
-    element.disabled = false;
-  };
+  element.onclick = () => press(element, action);
   return element;
 }
 
-/** @param {() => unknown} action */
+/** Disables a button while its action runs. @param {HTMLButtonElement} element @param {() => unknown} action */
+export async function press(element, action) {
+  element.disabled = true;
+  await attempt(action);
+  element.disabled = false;
+}
+
+/** Runs an action. A failure is shown in a toast, and the view is checked again. @param {() => unknown} action */
 export async function attempt(action) {
   try {
     await action();
@@ -71,7 +77,7 @@ export async function attempt(action) {
     const toast = h("div", "toast", /** @type {Error} */ (error).message);
     document.getElementById("toasts")?.replaceChildren(toast);
     setTimeout(() => toast.remove(), 8000);
-    tell({ type: "doubt" });
+    tell({ type: "recheck" });
   }
 }
 
@@ -83,6 +89,8 @@ export function badge(status, label = LABELS[status] ?? status[0] + status.slice
   return h("span", { class: "badge", "data-status": status }, label);
 }
 
+/** @param {string} href @param {string} text */
+export const link = (href, text) => h("a", { href }, text);
 /** @param {string} title @param {Child[]} text */
 export const blank = (title, ...text) => h("div", "blank", h("h2", {}, title), h("p", {}, ...text));
 export const loading = () => h("div", { class: "blank loading", role: "status" }, "Loading…");
@@ -92,10 +100,10 @@ export const failure = (error) =>
     "This could not be loaded",
     error.message,
     " ",
-    button("Try again", () => tell({ type: "doubt" })),
+    button("Try again", () => tell({ type: "recheck" })),
   );
 /** @param {string} title @param {Child[]} rest */
-export const heading = (title, ...rest) => h("header", "heading", h("h1", { tabindex: "-1" }, title), ...rest);
+export const heading = (title, ...rest) => h("header", "row heading", h("h1", { tabindex: "-1" }, title), ...rest);
 
 /** @param {number} ms */
 export function duration(ms) {

@@ -1,6 +1,6 @@
-// A request, whole, with the ways to decide it.
+// The card that shows a request in full, with the buttons that decide it.
 
-import { ago, button, clock, h, visible } from "./parts.js";
+import { ago, button, clock, h, link, visible } from "./parts.js";
 import { call, publish } from "./server.js";
 
 /** @type {Record<string, string>} */
@@ -13,12 +13,10 @@ const TITLES = {
   recovery: "Interrupted",
 };
 
-/** @param {any} request */
+/** @param {{kind: string, options: string[], [field: string]: any}} request */
 export function requestCard(request) {
   const { kind, options } = request;
-  const hint = { question: "Your answer", plan: "What to change", spec: "What to change" }[
-    /** @type {string} */ (kind)
-  ];
+  const hint = { question: "Your answer", plan: "What to change", spec: "What to change" }[kind];
   const note = h("input", { placeholder: hint ?? "A note (optional)", "aria-label": hint ?? "Note" });
 
   /** @param {string} label @param {string} decision @param {string} [style] @param {string} [text] */
@@ -35,34 +33,29 @@ export function requestCard(request) {
     );
   }
 
-  /** @type {HTMLElement[]} */
-  const offered = options.map((/** @type {string} */ option, /** @type {number} */ place) => {
+  const offered = options.map((option, place) => {
     const label = kind === "recovery" ? option[0].toUpperCase() + option.slice(1) : option;
     return choice(label, "answer", kind === "recovery" && !place ? "primary" : "", option);
   });
   const answer = choice(kind === "question" ? "Answer" : "Ask for changes", "answer");
   note.onkeydown = (event) => void (event.key === "Enter" && !event.isComposing && hint && answer.click());
+  const verdicts = [choice("Approve", "approve", "primary"), choice("Reject", "reject", "danger"), note];
   const ways = {
-    approval: [choice("Approve", "approve", "primary"), choice("Reject", "reject", "danger"), note],
+    approval: verdicts,
     question: [note, answer, choice("Decline", "reject", "quiet")],
     unknown_outcome: [choice("It happened", "happened"), choice("It did not", "not_happened"), note],
     recovery: [],
-  }[/** @type {string} */ (kind)] ?? [
-    choice("Approve", "approve", "primary"),
-    choice("Reject", "reject", "danger"),
-    note,
-    answer,
-  ];
+  }[kind] ?? [...verdicts, answer];
 
   const values = ["approval", "unknown_outcome"].includes(kind) ? Object.entries(request.arguments ?? {}) : [];
   return h(
     "article",
-    { class: "card request", "data-kind": kind, "aria-label": TITLES[kind] },
+    { class: "card stack request", "data-kind": kind, "aria-label": TITLES[kind] },
     h(
       "header",
-      {},
+      "row",
       h("span", "kind", TITLES[kind] ?? kind),
-      request.title && h("a", { href: `/tasks/${request.task}` }, request.title),
+      request.title && link(`/tasks/${request.task}`, request.title),
       h("span", "muted", request.agent && `${request.agent} · `, ago(request.created_at)),
     ),
     h("p", "text", visible(request.text)),

@@ -1,4 +1,4 @@
-// The page's two ways to the server, and what they tell the views.
+// HTTP calls and the WebSocket to the server, and the event bus that passes their news on to the views.
 
 /**
  * @typedef {import("./machine.js").Task} Task
@@ -56,7 +56,7 @@ export async function call(method, path, body, token) {
 class Socket {
   /** @type {WebSocket | null} */
   #socket = null;
-  /** @type {Map<string, object>} The latest message on each task, until it can be sent. */
+  /** @type {Map<string, object>} For each task, the latest message that waits for the socket to open. */
   #waiting = new Map();
   #failures = 0;
   #timer = 0;
@@ -89,7 +89,7 @@ class Socket {
     this.#after(SILENCE_MS, () => this.drop());
   }
 
-  /** After a laptop's sleep, a socket can look open and be dead. */
+  /** Pings the server, since after a laptop's sleep a socket can look open and be dead. */
   verify() {
     if (!this.isUp) return this.connect();
     this.send({ type: "ping" });
@@ -115,7 +115,7 @@ class Socket {
 export const socket = new Socket();
 
 /**
- * Runs one load at a time, and once more if it was asked for meanwhile, so an old answer never lands on a new one.
+ * Runs one load at a time, and once more if it was asked for meanwhile, so no old answer replaces a newer.
  * @param {() => Promise<void>} load @param {(error: Error) => void} onError
  */
 export function serially(load, onError) {

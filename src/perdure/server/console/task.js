@@ -1,11 +1,11 @@
-// One task's page. All that it shows of the run comes from the task's machine.
+// One task's page. All that it shows of the task's progress comes from its state machine, in machine.js.
 
 import { form } from "./forms.js";
 import { TaskMachine } from "./machine.js";
 import { ago, badge, blank, button, clock, duration, fill, h, heading, loading, refill, spent, sync } from "./parts.js";
 import { requestCard } from "./requests.js";
 import { call, listen, publish, socket, tell } from "./server.js";
-import { message, Timeline } from "./timeline.js";
+import { message, taskMark, Timeline } from "./timeline.js";
 
 /**
  * @typedef {import("./machine.js").LogEvent} LogEvent
@@ -53,7 +53,7 @@ function machineFor(id, until, changed) {
   return machine;
 }
 
-/** The task's own events, after those that were asked for from before, and from the tasks that it goes on from. */
+/** The task's events. Above them go the earlier ones that were loaded, its own and those of its ancestors. */
 class Conversation {
   element = h("div");
   /** @type {{task: string, events: LogEvent[]}[]} The oldest first. */
@@ -99,8 +99,7 @@ class Conversation {
     const parts = this.#runs.flatMap(({ task, events }, place) => {
       const timeline = (this.#latest = new Timeline((seq) => askToFork(task, seq)));
       events.forEach((event) => timeline.add(event));
-      const link = h("a", { href: `/tasks/${task}` }, task);
-      return [timeline.element, place < this.#runs.length - 1 && h("div", "mark", "All above is from task ", link)];
+      return [timeline.element, place < this.#runs.length - 1 && taskMark("All above is from task ", task)];
     });
     this.#drawn = 0;
     const earlier = this.#earlier,
@@ -226,7 +225,7 @@ export function taskView(id, until) {
   const conversation = new Conversation(id, machine, until),
     composer = composerFor(id, machine);
   const [head, notice, draft, queue, requests] = ["head", "", "draft", "queue", "stack"].map((name) => h("div", name));
-  const aside = h("aside"),
+  const aside = h("aside", "stack"),
     element = h("section", {}, loading());
   const body = h(
     "div",

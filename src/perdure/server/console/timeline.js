@@ -1,6 +1,6 @@
-// A run of one task's log, shown as a conversation. Events are added one at a time, and nothing is drawn twice.
+// Consecutive events of one task's log, shown as a conversation. Each is drawn once, when it is added.
 
-import { badge, button, clock, duration, fill, h, visible } from "./parts.js";
+import { badge, button, clock, duration, fill, h, link, visible } from "./parts.js";
 
 /** @typedef {import("./machine.js").LogEvent} LogEvent */
 
@@ -57,6 +57,8 @@ const MARKS = {
 
 /** @param {string} kind @param {string} label @param {import("./parts.js").Child[]} content */
 export const message = (kind, label, ...content) => h("div", `message ${kind}`, h("div", "who", label), ...content);
+/** @param {string} text @param {string} task */
+export const taskMark = (text, task) => h("div", "mark muted", text, link(`/tasks/${task}`, task));
 
 export class Timeline {
   element = h("div", "timeline");
@@ -64,7 +66,7 @@ export class Timeline {
   #calls = new Map();
   /** @type {Map<number, string>} */
   #queued = new Map();
-  #forkSeq = { at: 0 }; // where the latest turn ends, with its results
+  #forkSeq = { at: 0 }; // the seq at which the latest turn ends; each of its tool results moves it on
   #lastText = "";
   #onFork;
 
@@ -75,9 +77,9 @@ export class Timeline {
 
   /** @param {LogEvent} event */
   add(event) {
-    this.#track(event);
+    this.#updateCall(event);
     const [tone, text] = MARKS[event.type]?.(event) ?? [];
-    const item = text ? h("div", { class: `mark ${tone}`, title: clock(event.at) }, text) : this.#item(event);
+    const item = text ? h("div", { class: `mark muted ${tone}`, title: clock(event.at) }, text) : this.#item(event);
     if (item) this.element.append(item);
     if (event.status === "CANCELLED") {
       for (const row of this.#calls.values()) if (!row.isOver) fill(row.status, badge("NOT_STARTED", "Not run"));
@@ -96,15 +98,15 @@ export class Timeline {
       case "reply_interrupted":
         return message("model", "Interrupted", h("div", "text muted", event.text));
       case "stage_started":
-        return event.stage in STAGES && h("h2", "stage", STAGES[event.stage]);
+        return event.stage in STAGES && h("h2", "stage muted", STAGES[event.stage]);
       case "step_started":
-        return h("h2", "stage", event.text.split("\n")[0].replace(/^\[STEP (\d+)\]/, "Step $1:"));
+        return h("h2", "stage muted", event.text.split("\n")[0].replace(/^\[STEP (\d+)\]/, "Step $1:"));
       case "model_replied":
         return this.#turn(event);
       case "tool_call_added":
         return h("div", "message model", h("div", "calls", this.#call(event.call)));
       case "child_started":
-        return h("div", "mark", "Started task ", h("a", { href: `/tasks/${event.child}` }, event.child));
+        return taskMark("Started task ", event.child);
       case "completed": {
         const isPlain = typeof event.result === "string";
         const text = isPlain ? event.result : JSON.stringify(event.result, null, 2);
@@ -154,7 +156,7 @@ export class Timeline {
   }
 
   /** @param {LogEvent} event */
-  #track(event) {
+  #updateCall(event) {
     const row = this.#calls.get(event.operation);
     if (!row) return;
     if (event.type === "request_opened") fill(row.status, badge("WAITING_USER"));
