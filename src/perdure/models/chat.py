@@ -3,31 +3,22 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from perdure.core.journal import parse_arguments
-from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.core.messages import ModelRequest, ToolCall, Turn
 from perdure.models import wire
-from perdure.models.hosted import Hosted
+from perdure.models.hosted import OpenAIHosted
 from perdure.models.wire import Json, Reader, StreamError
 
 _STANDARD = {"role", "content", "refusal", "tool_calls", "function_call", "annotations", "index", "token_id"}
 _STANDARD_IN_CALL = {"index", "id", "type", "function"}
 
 
-class OpenAIChat(Hosted):
+class OpenAIChat(OpenAIHosted):
     provider = "openai-chat"
-    _sdk = "openai"
     _path = "/chat/completions"
-    _key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
-    _url_variable = "OPENAI_BASE_URL"
-    _default_url = "https://api.openai.com/v1"
-
-    def _connect(self, **options: Any) -> Any:
-        import openai
-
-        return openai.AsyncOpenAI(**options)
 
     def _reader(self) -> Reader:
         return _ChatReader()
@@ -51,20 +42,17 @@ class OpenAIChat(Hosted):
             "stream_options": {"include_usage": True},
         }
 
-    def _items(self, message: Message, native: Any) -> Iterator[Json]:
-        if not isinstance(message, Turn):
-            yield {"role": "user", "content": message.text}
-            return
-        ids = [call.id if native else wire.call_id(call) for call in message.calls]
+    def _turn_items(self, turn: Turn, native: Any) -> Iterator[Json]:
+        ids = [call.id if native else wire.call_id(call) for call in turn.calls]
         calls = [
             {"id": id, "type": "function", "function": {"name": wire.call_name(call), "arguments": call.arguments}}
-            for id, call in zip(ids, message.calls, strict=True)
+            for id, call in zip(ids, turn.calls, strict=True)
         ]
         if native:
             calls = [extra | call for extra, call in zip(native["calls"], calls, strict=True)]
-        reply = {"role": "assistant", "content": message.text, **({"tool_calls": calls} if calls else {})}
+        reply = {"role": "assistant", "content": turn.text, **({"tool_calls": calls} if calls else {})}
         yield (native["message"] if native else {}) | reply
-        for id, result in zip(ids, message.results, strict=True):
+        for id, result in zip(ids, turn.results, strict=True):
             yield {"role": "tool", "tool_call_id": id, "content": wire.result_text(result)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from perdure.core.messages import Message, ModelRequest, Reply, ToolCall, Turn
+from perdure.core.messages import ModelRequest, Reply, ToolCall, Turn
 from perdure.models import wire
 from perdure.models.hosted import Hosted
 from perdure.models.prices import Tokens
@@ -81,14 +81,11 @@ class Anthropic(Hosted):
         thinking = {"type": "enabled", "budget_tokens": budget}
         return body | {"thinking": thinking, "max_tokens": max(body["max_tokens"], budget + 256)}
 
-    def _items(self, message: Message, native: Any) -> Iterator[Json]:
-        if not isinstance(message, Turn):
-            yield {"role": "user", "content": message.text}
-            return
-        text = [{"type": "text", "text": message.text}] if message.text.strip() else []
+    def _turn_items(self, turn: Turn, native: Any) -> Iterator[Json]:
+        text = [{"type": "text", "text": turn.text}] if turn.text.strip() else []
         calls: list[Json] = [
             {"type": "tool_use", "id": wire.call_id(it), "name": wire.call_name(it), "input": msgspec.Raw(it.arguments)}
-            for it in message.calls
+            for it in turn.calls
         ]
         layout = [block for block in native or () if block["type"] != "thinking" or block.get("signature")]
         blocks = list(wire.laid_out(layout, text, calls))
@@ -97,7 +94,7 @@ class Anthropic(Hosted):
         yield {"role": "assistant", "content": blocks}
         results = [
             {"type": "tool_result", "tool_use_id": call["id"], "content": wire.result_text(it), "is_error": it.is_error}
-            for call, it in zip(calls, message.results, strict=True)
+            for call, it in zip(calls, turn.results, strict=True)
         ]
         if results:
             yield {"role": "user", "content": results}

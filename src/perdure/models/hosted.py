@@ -142,8 +142,8 @@ class Hosted(ABC):
         """Fields that are None are left out."""
 
     @abstractmethod
-    def _items(self, message: Message, native: Any) -> Iterable[Json]:
-        """The message on the wire. `native` is its provider's data, if this model made it."""
+    def _turn_items(self, turn: Turn, native: Any) -> Iterable[Json]:
+        """A turn in the wire format. `native` is the provider's own data for the turn, if this model wrote it."""
 
     @abstractmethod
     def _reader(self) -> Reader: ...
@@ -171,8 +171,10 @@ class Hosted(ABC):
         parts = [msgspec.json.encode(item) for item in first]
         for message in request.messages:
             if (part := self._encoded.get(message)) is None:
-                native = message.native if isinstance(message, Turn) else None
-                items = self._items(message, native.data if native and native.maker == self.name else None)
+                items: Iterable[Json] = [{"role": "user", "content": message.text}]
+                if isinstance(message, Turn):
+                    native = message.native
+                    items = self._turn_items(message, native.data if native and native.maker == self.name else None)
                 part = self._encoded[message] = msgspec.json.encode(list(items))[1:-1]
             parts.append(part)
         return msgspec.Raw(b"[" + b",".join(parts) + b"]")
@@ -256,3 +258,17 @@ class Hosted(ABC):
         if not is_sound:
             raise ConfigError(f"{setting} is not a URL. Write it whole, as in {self._default_url}")
         secrets.remember(url.password)
+
+
+class OpenAIHosted(Hosted):
+    """What the Responses API and Chat Completions share: OpenAI's SDK and its environment variables."""
+
+    _sdk = "openai"
+    _key_variable: ClassVar[str | None] = "OPENAI_API_KEY"
+    _url_variable = "OPENAI_BASE_URL"
+    _default_url = "https://api.openai.com/v1"
+
+    def _connect(self, **options: Any) -> Any:
+        import openai
+
+        return openai.AsyncOpenAI(**options)

@@ -3,27 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.core.messages import ModelRequest, ToolCall, Turn
 from perdure.models import wire
-from perdure.models.hosted import Hosted
+from perdure.models.hosted import OpenAIHosted
 from perdure.models.wire import Json, Reader, StreamError
 
 _PLACES = {"message": "text", "function_call": "call"}
 _IN_THE_TURN = {"content", "name", "arguments", "call_id"}
 
 
-class OpenAI(Hosted):
+class OpenAI(OpenAIHosted):
     provider = "openai"
-    _sdk = "openai"
     _path = "/responses"
-    _key_variable = "OPENAI_API_KEY"
-    _url_variable = "OPENAI_BASE_URL"
-    _default_url = "https://api.openai.com/v1"
-
-    def _connect(self, **options: Any) -> Any:
-        import openai
-
-        return openai.AsyncOpenAI(**options)
 
     def _reader(self) -> Reader:
         return _ResponsesReader()
@@ -52,12 +43,9 @@ class OpenAI(Hosted):
             "stream": True,
         }
 
-    def _items(self, message: Message, native: Any) -> Iterator[Json]:
-        if not isinstance(message, Turn):
-            yield {"role": "user", "content": message.text}
-            return
-        content = [{"type": "output_text", "text": message.text, "annotations": []}]
-        text = [{"type": "message", "role": "assistant", "content": content}] if message.text.strip() else []
+    def _turn_items(self, turn: Turn, native: Any) -> Iterator[Json]:
+        content = [{"type": "output_text", "text": turn.text, "annotations": []}]
+        text = [{"type": "message", "role": "assistant", "content": content}] if turn.text.strip() else []
         calls = [
             {
                 "type": "function_call",
@@ -65,7 +53,7 @@ class OpenAI(Hosted):
                 "name": wire.call_name(it),
                 "arguments": it.arguments,
             }
-            for it in message.calls
+            for it in turn.calls
         ]
         # Reasoning is refused unless it carries its content, and is followed by what it led to.
         layout = [item for item in native or () if item["type"] != "reasoning" or item.get("encrypted_content")]
@@ -73,7 +61,7 @@ class OpenAI(Hosted):
         while items[-1]["type"] == "reasoning":
             items.pop()
         yield from items
-        for call, result in zip(calls, message.results, strict=True):
+        for call, result in zip(calls, turn.results, strict=True):
             yield {"type": "function_call_output", "call_id": call["call_id"], "output": wire.result_text(result)}
 
 
