@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from perdure.core.errors import StoreError
 from perdure.store.dialect import Connection, Dialect, Link, Unavailable
-from perdure.store.presence import Presence, ProcessPresence
+from perdure.store.presence import Presence
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -65,7 +65,7 @@ class ThreadedDatabase:
         self._ended += [self._serve("reader", self._reads, 1) for _ in range(READERS)]
 
     def presence(self) -> Presence:
-        return ProcessPresence(self._dialect, Link(self._dialect))
+        return Presence(self._dialect)
 
     def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]:
         return self._submit(self._reads, lambda connection, _: [work(connection)], None, False)

@@ -1,7 +1,5 @@
 """The statements on how tasks are related."""
 
-from itertools import starmap
-
 from perdure.core.views import Row
 from perdure.store import tasks
 from perdure.store.dialect import Connection
@@ -29,7 +27,7 @@ def family(connection: Connection, task: str) -> list[str]:
 
 def unreported(connection: Connection) -> list[Row]:
     """Children that have ended, and whose parents may not have heard."""
-    return list(starmap(Row, connection.run(f"SELECT {tasks.COLUMNS} FROM perdure_tasks WHERE {UNREPORTED} LIMIT 100")))
+    return tasks.where(connection, f"{UNREPORTED} LIMIT 100")
 
 
 def mark_reported(connection: Connection, task: str) -> None:

@@ -9,7 +9,6 @@ import logging
 import os
 import threading
 from contextlib import suppress
-from typing import Protocol
 
 from perdure.core.errors import StoreError
 from perdure.store import workers
@@ -31,28 +30,12 @@ def _let_go_in_child() -> None:
 os.register_at_fork(after_in_child=_let_go_in_child)
 
 
-class Presence(Protocol):
-    hold_fds: tuple[int, ...]
-    beat_at: float  # of the latest beat that was stored
-
-    def begin(self, worker: WorkerRow, heartbeat_s: float) -> None: ...
-
-    def end(self, *, is_clean: bool) -> None:
-        """Unless all work has ended, the lock is kept until the process exits."""
-
-    def is_gone(self, worker: str) -> bool | None:
-        """Whether that worker's processes have ended, or None if this host cannot see them."""
-
-    def forget(self, worker: str) -> None:
-        """Remove the traces of a worker that is gone."""
-
-
-class ProcessPresence:
-    def __init__(self, dialect: Dialect, link: Link) -> None:
+class Presence:
+    def __init__(self, dialect: Dialect) -> None:
         self.hold_fds: tuple[int, ...] = ()
-        self.beat_at = 0.0
+        self.beat_at = 0.0  # the time of the latest heartbeat that was stored
         self._dialect = dialect
-        self._link = link
+        self._link = Link(dialect)
         self._ended = threading.Event()
         self._beating = threading.Lock()
 
@@ -69,6 +52,7 @@ class ProcessPresence:
         threading.Thread(target=self._beat, args=(worker, heartbeat_s), name="perdure-heartbeat", daemon=True).start()
 
     def end(self, *, is_clean: bool) -> None:
+        """Stop the heartbeat. Unless all work has ended (`is_clean`), the lock is kept until the process exits."""
         self._ended.set()
         if self._beating.acquire(timeout=2):  # a beat on its way would bring back the row that is about to go
             self._beating.release()
@@ -77,6 +61,7 @@ class ProcessPresence:
             os.close(fd)
 
     def is_gone(self, worker: str) -> bool | None:
+        """Whether that worker's processes have ended, or None if this host cannot see them."""
         try:
             with open(self._dialect.lock_folder / worker, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -87,6 +72,7 @@ class ProcessPresence:
         return True
 
     def forget(self, worker: str) -> None:
+        """Remove the lock file of a worker that is gone."""
         with suppress(OSError):
             os.unlink(self._dialect.lock_folder / worker)
 

@@ -115,9 +115,14 @@ def holds(connection: Connection, event: StoredEvent) -> bool:
         return events(connection, event.task, event.seq - 1, event.seq) == [event]
 
 
+def where(connection: Connection, condition: str, *values: Any) -> list[Row]:
+    """The rows of the tasks that meet an SQL condition, which may end with clauses such as ORDER BY."""
+    return list(starmap(Row, connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE {condition}", *values)))
+
+
 def get(connection: Connection, task: str, *, lock: bool = False) -> Row | None:
-    found = connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE id = ?{' FOR UPDATE' * lock}", task)
-    return Row(*found[0]) if found else None
+    found = where(connection, "id = ? FOR UPDATE" if lock else "id = ?", task)
+    return found[0] if found else None
 
 
 def events(connection: Connection, task: str, after: int = 0, last: int = _WHOLE) -> list[StoredEvent]:
@@ -162,13 +167,9 @@ def newest(connection: Connection, only: Filter, limit: int) -> list[Row]:
         and [f"%{pattern}%", f"{pattern}%"],
     }
     used = {sql: values for sql, values in conditions.items() if values}
-    where = " AND ".join([*used, "asking" if only.asking else "TRUE"])
-    found = connection.run(
-        f"SELECT {COLUMNS} FROM perdure_tasks WHERE {where} ORDER BY created_at DESC, id DESC LIMIT ?",
-        *[value for values in used.values() for value in values],
-        limit,
-    )
-    return [Row(*row) for row in found]
+    condition = " AND ".join([*used, "asking" if only.asking else "TRUE"])
+    bound = [value for values in used.values() for value in values]
+    return where(connection, f"{condition} ORDER BY created_at DESC, id DESC LIMIT ?", *bound, limit)
 
 
 def marks(connection: Connection, tasks: list[str]) -> dict[str, Mark]:
@@ -206,7 +207,7 @@ def census(connection: Connection, now: float) -> tuple[dict[str, int], int, flo
 
 
 def get_many(connection: Connection, tasks: list[str]) -> list[Row]:
-    return list(starmap(Row, connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE id = ANY(?)", tasks)))
+    return where(connection, "id = ANY(?)", tasks)
 
 
 def changed_since(connection: Connection, since: float) -> dict[str, tuple[float, str | None]]:

@@ -5,9 +5,8 @@ from msgspec import Struct
 
 from perdure.core.codec import EVENT_VERSION
 from perdure.core.views import Row
-from perdure.store import kin
+from perdure.store import kin, tasks
 from perdure.store.dialect import Connection
-from perdure.store.tasks import COLUMNS
 
 _COLUMNS = "id, host, pid, agents, concurrency, lease_s, started_at, beat_at, session_lock"
 
@@ -62,4 +61,4 @@ def load(connection: Connection) -> dict[str, int]:
 
 
 def held_by(connection: Connection, worker: str) -> list[Row]:
-    return [Row(*row) for row in connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE worker = ?", worker)]
+    return tasks.where(connection, "worker = ?", worker)
