@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.core.errors import ConfigError, missing_extra
 from perdure.engines.frameworks.history import History
-from perdure.runtime.port import (
-    BuiltInRun,
-)
+from perdure.runtime.port import BuiltInRun
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent

@@ -11,12 +11,9 @@ from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.programs.claude_messages import SubAgents, blocks, fit
 from perdure.engines.programs.engine import Command, Program, strings
-from perdure.engines.programs.session import Session
-from perdure.engines.programs.talk import Talk, failure
+from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
 from perdure.models.prices import Tokens
-from perdure.runtime.port import (
-    BuiltInRun,
-)
+from perdure.runtime.port import BuiltInRun
 
 NEXT_TURN_S = 3  # by then, a turn that answers the end of a sub-agent has begun
 _FLAGS = (
@@ -40,7 +37,7 @@ _READS = {
 
 class _ClaudeTalk(Talk):
     title = "Claude Code"
-    advice = "Install it, or give its path: ClaudeCode(command=...)."
+    install_advice = "Install it, or give its path: ClaudeCode(command=...)."
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
@@ -57,20 +54,20 @@ class _ClaudeTalk(Talk):
         return self._agents.are_working
 
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
-        options, state = self.options, self.run.task
+        options = self.options
         words = ["--resume", self.session, *["--fork-session"] * self.is_inherited] if self.session else []
         if not self.session or self.is_inherited:
             self.session = str(uuid.uuid4())
             words += ["--session-id", self.session]
             if not self.is_inherited:
-                self.run.report(e.EngineNoted({"session": self.session, "owner": state.id}))
+                self.record_session()
                 await self.calls.commit()
         flags = {
             "permission-mode": options["permission_mode"],
             "model": options["model"],
             "allowedTools": ",".join(options["allowed_tools"]),
             "disallowedTools": ",".join(options["disallowed_tools"]),
-            "append-system-prompt": state.settings.instructions,
+            "append-system-prompt": self.run.task.settings.instructions,
         }
         words += [*_FLAGS.split(), *(f"--{name}={value}" for name, value in flags.items() if value), *options["args"]]
         return words, {
@@ -148,7 +145,7 @@ class _ClaudeTalk(Talk):
     def _confirm(self) -> None:
         if self.is_inherited:  # only now is there a copy of the session to come back to
             self.is_inherited = False
-            self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
+            self.record_session()
         self.confirm()
 
     async def _reply(self, message: Json, is_main: bool) -> None:
@@ -267,7 +264,7 @@ def _text_of(result: Json) -> str:
 def _explained(error: str) -> str:
     advice = ""
     if "No conversation found" in error:
-        advice = " The session is on another machine's disk, or was deleted. Retry the task where it began."
+        advice = SESSION_LOST
     elif "/login" in error or "API key" in error:
         advice = " Log in by running `claude` as the worker's user, or set ANTHROPIC_API_KEY. Then retry the task."
     return f"Claude Code failed: {error[:1000].rstrip('.') or 'it gave no cause'}.{advice}"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from perdure.core import events as e
 from perdure.core.durations import Duration
@@ -10,12 +10,12 @@ from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
 from perdure.core.shapes import Json
 from perdure.engines.programs.engine import Command, Program, strings
-from perdure.engines.programs.session import Session
-from perdure.engines.programs.talk import Talk, failure
+from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
 from perdure.models.prices import Tokens
-from perdure.runtime.port import (
-    BuiltInRun,
-)
+from perdure.runtime.port import BuiltInRun
+
+Sandbox = Literal["read-only", "workspace-write", "danger-full-access"]
+ApprovalPolicy = Literal["untrusted", "on-request", "never"]
 
 # The items that are calls: their effect, and the fields that are their arguments.
 _CALLS = {
@@ -43,7 +43,7 @@ class _CodexTalk(Talk):
     """Our requests' ids are their methods, so an answer says what it is to."""
 
     title = "Codex"
-    advice = "Install it, or give its path: Codex(command=...)."
+    install_advice = "Install it, or give its path: Codex(command=...)."
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
@@ -107,7 +107,7 @@ class _CodexTalk(Talk):
             self._open_thread()
         elif method.startswith("thread/") and result:
             self.session, self._model = result["thread"]["id"], result.get("model") or ""
-            self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
+            self.record_session()
             await self.calls.commit()
             self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.news()}])
 
@@ -215,26 +215,24 @@ class Codex(Program):
         command: Command = "codex",
         *,
         model: str | None = None,
-        sandbox: Literal["read-only", "workspace-write", "danger-full-access"] = "workspace-write",
-        approval_policy: Literal["untrusted", "on-request", "never"] = "untrusted",
+        sandbox: Sandbox = "workspace-write",
+        approval_policy: ApprovalPolicy = "untrusted",
         args: Sequence[str] = (),
         timeout: Duration = "24h",
         patience: Duration = "5m",
     ) -> None:
         """`timeout` bounds one process. `patience` is how long one is kept while the task waits for a person."""
-        for setting, value, choices in (
-            ("sandbox", sandbox, ("read-only", "workspace-write", "danger-full-access")),
-            ("approval_policy", approval_policy, ("untrusted", "on-request", "never")),
-        ):
-            if value not in choices:
-                raise ConfigError(f"{setting} is {value!r:.100}. Give one of: {', '.join(choices)}.")
-        options = {
-            "model": model,
-            "sandbox": sandbox,
-            "approval_policy": approval_policy,
-            "args": strings(args, "args"),
-        }
-        super().__init__(command, timeout, patience, **options)
+        _check_choice("sandbox", sandbox, get_args(Sandbox))
+        _check_choice("approval_policy", approval_policy, get_args(ApprovalPolicy))
+        args = strings(args, "args")
+        super().__init__(
+            command, timeout, patience, model=model, sandbox=sandbox, approval_policy=approval_policy, args=args
+        )
+
+
+def _check_choice(setting: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{setting} is {value!r:.100}. Give one of: {', '.join(choices)}.")
 
 
 def _output_of(item: Json) -> str:
@@ -247,7 +245,7 @@ def _output_of(item: Json) -> str:
 def _explained(error: str) -> str:
     advice = ""
     if "no rollout found" in error:
-        advice = " The session is on another machine's disk, or was deleted. Retry the task where it began."
+        advice = SESSION_LOST
     elif any(sign in error.lower() for sign in ("401", "unauthorized", "api_key", "api key", "log in")):
         advice = " Log in by running `codex login` as the worker's user, or set its key. Then retry the task."
     return f"Codex failed: {error[:1000].rstrip('.')}.{advice}"

@@ -12,11 +12,8 @@ from perdure.core.notes import latest_calls, resume_note
 from perdure.core.state import State
 from perdure.core.text import one_line
 from perdure.core.transitions import delivering
-from perdure.engines.programs.session import Session
-from perdure.engines.programs.talk import Talk
-from perdure.runtime.port import (
-    BuiltInRun,
-)
+from perdure.engines.programs.talk import Session, Talk
+from perdure.runtime.port import BuiltInRun
 
 Command = str | os.PathLike[str] | Sequence[str]
 

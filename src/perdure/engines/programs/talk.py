@@ -12,29 +12,38 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar
 
 from perdure.core import events as e
+from perdure.core.engine_state import EngineState
 from perdure.core.errors import TaskFailed
 from perdure.core.secrets import mask
 from perdure.core.shapes import Json
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.transitions import delivering
-from perdure.engines.programs.session import Session
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised
-from perdure.runtime.port import (
-    BuiltInRun,
-)
+from perdure.runtime.port import BuiltInRun
 
 SILENT_S = 60
 TICK_S = 0.1
 EXIT_S = 2  # for a program that has been told to go, before it is made to
 FINISH_S = 60  # for a running call, once the task is to pause
+SESSION_LOST = " The session is on another machine's disk, or was deleted. Retry the task where it began."
 _WITHHELD = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")  # the last tells Claude Code that it runs inside another
+
+
+class Session(EngineState):
+    """What a task remembers of its program from one of the program's processes to the next."""
+
+    session: str | None = None  # the program's own id for the session
+    owner: str | None = None  # the task that began the session; a follow-up works on a copy
+    told: int = 0  # how many messages of the conversation the program has received
+    spent: tuple[int, int, float | None] = (0, 0, None)  # input tokens, output tokens and dollars, as in `Usage`
+    answer: str | None = None
 
 
 class Talk(ABC):
     title: ClassVar[str]
-    advice: ClassVar[str]  # for a program that is missing
+    install_advice: ClassVar[str]
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         self.run = run
@@ -89,7 +98,9 @@ class Talk(ABC):
                         )
                     )
                 except OSError as error:
-                    advice = self.advice if run.folder.is_dir() else "Make its folder on this machine, and retry."
+                    advice = (
+                        self.install_advice if run.folder.is_dir() else "Make its folder on this machine, and retry."
+                    )
                     raise failure(f"{self.title} cannot be started: {error}. {advice}") from error
                 draining = asyncio.create_task(errors.read(process.stderr))
                 await self._attend()
@@ -128,6 +139,9 @@ class Talk(ABC):
         """The program has shown that it has all that it was sent."""
         if self.run.state.told != self.told:
             self.run.report(e.EngineNoted({"told": self.told}))
+
+    def record_session(self) -> None:
+        self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
 
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")
