@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
@@ -70,22 +71,14 @@ class _Guardian(asyncio.Protocol):
         self.gone.set_result(None)
 
 
+@dataclass(frozen=True, slots=True)
 class Process:
     """A running program. When it exits, whatever it started is ended, and then `stdout` and `stderr` end."""
 
-    def __init__(
-        self,
-        pid: int,
-        stdin: asyncio.StreamWriter,
-        stdout: asyncio.StreamReader,
-        stderr: asyncio.StreamReader,
-        exited: asyncio.Future[int],
-    ) -> None:
-        self.pid = pid
-        self.stdin = stdin  # closed already, unless it was asked for
-        self.stdout = stdout
-        self.stderr = stderr
-        self._exited = exited
+    stdin: asyncio.StreamWriter  # closed already, unless `supervised` was given stdin=True
+    stdout: asyncio.StreamReader
+    stderr: asyncio.StreamReader
+    _exited: asyncio.Future[int]
 
     @property
     def returncode(self) -> int | None:
@@ -146,7 +139,7 @@ async def supervised(
                 raise ChildProcessError(f"The process that was to supervise {argv[0]} ended at once. {said}")
             if word != "started":
                 raise OSError(number, os.strerror(number), str(cwd if word == "no-folder" else argv[0]))
-            yield Process(number, writer, stdout, stderr, guardian.exited)
+            yield Process(writer, stdout, stderr, guardian.exited)
         finally:
             if not control.is_closing():
                 with suppress(OSError):

@@ -43,16 +43,6 @@ class _Link(Enum):
     LOST = auto()  # or timed out
 
 
-def is_transient(error: BaseException) -> bool:
-    """Whether the same call may succeed a little later."""
-    return _is_transient(error, _MAX_DEPTH)
-
-
-def may_have_acted(error: BaseException) -> bool:
-    """Whether a request may have gone through although its answer never came."""
-    return _may_have_acted(error, _MAX_DEPTH)
-
-
 def describe(error: BaseException) -> str:
     """The exception's type and message, for the model and the journal."""
     if isinstance(error, BaseExceptionGroup):
@@ -63,13 +53,14 @@ def describe(error: BaseException) -> str:
     return shorten(message, MAX_DESCRIPTION)
 
 
-def _is_transient(error: BaseException | None, depth: int) -> bool:
+def is_transient(error: BaseException | None, depth: int = _MAX_DEPTH) -> bool:
+    """Whether the same call may succeed a little later."""
     if error is None or depth == 0:
         return False
     if isinstance(error, ToolError):
         return error.transient
     if isinstance(error, BaseExceptionGroup):
-        return all(_is_transient(member, depth - 1) for member in error.exceptions)
+        return all(is_transient(member, depth - 1) for member in error.exceptions)
     if status := _http_status(error):
         return status in (408, 429) or status >= 500
     if isinstance(error, _LASTING):
@@ -78,23 +69,24 @@ def _is_transient(error: BaseException | None, depth: int) -> bool:
         return True
     if isinstance(error, OSError):
         return error.errno not in _LASTING_ERRNOS
-    return _is_transient(_wrapped(error), depth - 1)
+    return is_transient(_wrapped(error), depth - 1)
 
 
-def _may_have_acted(error: BaseException | None, depth: int) -> bool:
+def may_have_acted(error: BaseException | None, depth: int = _MAX_DEPTH) -> bool:
+    """Whether a request may have gone through although its answer never came."""
     if error is None or depth == 0:
         return False
     if isinstance(error, ToolError):
         return error.may_have_acted
     if isinstance(error, BaseExceptionGroup):
-        return any(_may_have_acted(member, depth - 1) for member in error.exceptions)
+        return any(may_have_acted(member, depth - 1) for member in error.exceptions)
     if _http_status(error) in (502, 504):  # a gateway's words for a lost connection and a timeout
         return True
     if _link(error):
         return not _never_connected(error, depth)
     # A tool that catches a timeout and raises its own error has still had the timeout.
     handled = None if error.__suppress_context__ else error.__context__
-    return _may_have_acted(_wrapped(error) or handled, depth - 1)
+    return may_have_acted(_wrapped(error) or handled, depth - 1)
 
 
 def _never_connected(error: BaseException | None, depth: int) -> bool:

@@ -23,10 +23,7 @@ from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.frameworks.history import History
 from perdure.engines.replayed import OneAtATime, as_result
-from perdure.runtime.port import (
-    BuiltInRun,
-    PassingFailure,
-)
+from perdure.runtime.port import BuiltInRun, PassingFailure
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.tool import Tool
 
@@ -93,7 +90,7 @@ class _Journaled(AbstractCapability[Any]):
                 retry = next((it for it in (error, error.__cause__) if isinstance(it, exceptions.ModelRetry)), None)
                 if retry is None:
                     raise
-                if retry.__context__ is None or not may_have_acted(retry.__context__):
+                if not may_have_acted(retry.__context__):
                     raise ToolError(_WANTS_RETRY + retry.message) from None
                 if retry.__cause__ is None:  # the library's own timeout leaves a thread running, unseen by any hook
                     tool.reconcile(lambda: None)
