@@ -1,4 +1,4 @@
-"""A framework's own form of the conversation, which it is given back in every later round."""
+"""The conversation in a framework's own message format, kept so that every later round can be given it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from perdure.core.text import one_line
 class History(EngineState):
     round: int = 0
     messages: dict[int, Any] = {}  # by round, as the framework dumps them
-    # For a round that was cancelled, or forked in its middle: its prompt, and what stands for its answer.
+    # For a round that was cancelled, or forked in its middle: its prompt, and a summary in place of its answer.
     unfinished: dict[int, tuple[str, str]] = {}
 
     def noting(self, messages: Any) -> e.EngineNoted:

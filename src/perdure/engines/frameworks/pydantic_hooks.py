@@ -68,7 +68,7 @@ class _Journaled(AbstractCapability[Any]):
             raise exceptions.ToolFailed(str(error)) from None
 
     async def wrap_output_process(self, ctx: RunContext[Any], *, output_context: Any, output: Any, handler: Any) -> Any:
-        """An output function may act as a tool does."""
+        """An output function may have side effects, so it is recorded as a tool call."""
 
         async def execute() -> str:
             return _OUTPUT + pydantic_core.to_json(await handler(output), inf_nan_mode="strings").decode()
@@ -96,7 +96,7 @@ class _Journaled(AbstractCapability[Any]):
                     tool.reconcile(lambda: None)
                 raise ToolError(retry.message.rstrip("."), may_have_acted=True) from None
 
-        # The agent's own timeouts hold. A sync tool is on a thread of the library's, so only a read is given up on.
+        # The agent's own timeouts apply. A sync tool's thread cannot be stopped, so only a read may be abandoned.
         options = {"timeout": "24h", **options}
         hook = options.pop("reconcile", None)
         tool = Tool.from_schema(name, "", schema, attempt, stoppable=options.get("effect") == "read", **options)
@@ -128,13 +128,13 @@ async def run_agent(
     prompt, capabilities = run.prompt.text, [_Journaled(run, tools), *options.get("capabilities", ())]
     with agent.parallel_tool_call_execution_mode("sequential"):
         result = await agent.run(
-            prompt, message_history=list(_earlier(run.state)), **{**options, "capabilities": capabilities}
+            prompt, message_history=list(_earlier_messages(run.state)), **{**options, "capabilities": capabilities}
         )
     run.report(run.state.noting(ModelMessagesTypeAdapter.dump_python(result.new_messages(), mode="json")))
     return as_result(result.output)
 
 
-def _earlier(history: History) -> Iterator[ModelMessage]:
+def _earlier_messages(history: History) -> Iterator[ModelMessage]:
     for number in range(1, history.round):
         if number in history.messages:
             yield from ModelMessagesTypeAdapter.validate_python(history.messages[number])
@@ -144,7 +144,7 @@ def _earlier(history: History) -> Iterator[ModelMessage]:
 
 
 def _check_names(agent: AbstractAgent[Any, Any], tools: Mapping[str, object]) -> None:
-    """A typo must not waive an approval. Only function toolsets know their tools beforehand."""
+    """Refuse options for an unknown tool, since a typo would waive its approval. Only function toolsets list theirs."""
     known = [getattr(toolset, "tools", None) for toolset in agent.toolsets]
     if all(isinstance(each, dict) for each in known):
         for name in set(tools).difference(*filter(None, known)):

@@ -15,13 +15,13 @@ from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
 from perdure.models.prices import Tokens
 from perdure.runtime.port import BuiltInRun
 
-NEXT_TURN_S = 3  # by then, a turn that answers the end of a sub-agent has begun
+NEXT_TURN_S = 3  # if the end of a sub-agent starts another turn, that turn begins within this time
 _FLAGS = (
     "-p --output-format stream-json --input-format stream-json --verbose --include-partial-messages "
     "--permission-prompt-tool stdio"
 )
-# A sub-agent acts only through its own calls, which are recorded one by one.
-_READS = {
+# Starting a sub-agent counts as a read, because the sub-agent's own calls are recorded one by one.
+_READ_ONLY_TOOLS = {
     "Read",
     "Glob",
     "Grep",
@@ -77,48 +77,48 @@ class _ClaudeTalk(Talk):
         }
 
     def open(self) -> None:
-        # A hook that timed out would let its call through, so this one outlasts the process.
+        # A hook that timed out would let its call through, so its timeout is longer than the process's.
         hook = {
             "matcher": None,
             "hookCallbackIds": ["perdure"],
             "timeout": min(self.options["timeout"] + 60, 2_000_000),
         }
-        self._control("initialize", hooks={"PreToolUse": [hook]})
-        self._say(self.news())
+        self._send_control("initialize", hooks={"PreToolUse": [hook]})
+        self._send_user_message(self.take_unsent())
 
     def interrupt(self) -> None:
-        self._control("interrupt")
+        self._send_control("interrupt")
 
-    async def hear(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> None:
         fit(message, size)
         is_main = not message.get("parent_tool_use_id")
         match message:
             case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}} if is_main:
                 self.run.stream(text)
             case {"type": "stream_event", "event": {"type": "message_delta", "usage": {"output_tokens": int(count)}}}:
-                await self._use(Tokens(0, count))
+                await self._count_tokens(Tokens(0, count))
             case {"type": "assistant"}:
-                await self._reply(message, is_main)
+                await self._handle_reply(message, is_main)
             case {"type": "user"}:
                 for block in blocks(message):
                     if block.get("type") == "tool_result":
                         self.calls.finished(block["tool_use_id"], _text_of(block), is_error=bool(block.get("is_error")))
             case {"type": "control_request", "request_id": name, "request": dict(request)}:
-                self.aside(self._respond(name, request))
+                self.spawn(self._respond(name, request))
             case {"type": "system", "state": "idle"} if self._is_done:
-                self.hang_up()
+                self.close_input()
             case {"type": "system", "subtype": "init"}:
                 self._is_in_turn = True
             case {"type": "system"}:
                 self._agents.note(message)
-                self.aside(self._hang_up_if_done())
+                self.spawn(self._close_input_if_done())
             case {"type": "result"}:
                 self._results.append(message)
                 self._is_in_turn = False
-                self.aside(self._hang_up_if_done())
-                self._top_up(message)
+                self.spawn(self._close_input_if_done())
+                self._add_unstreamed_usage(message)
 
-    def verdict(self) -> str:
+    def final_answer(self) -> str:
         for result in self._results:
             if result.get("is_error") or result.get("subtype") != "success":
                 raise failure(_explained(str(result.get("result") or " ".join(map(str, result.get("errors") or ())))))
@@ -127,49 +127,49 @@ class _ClaudeTalk(Talk):
             raise failure(trouble)
         if not last:
             raise self.ended_early()
-        self._confirm()
+        self._confirm_session()
         return str(last.get("result") or "")
 
     @property
     def _is_done(self) -> bool:
         return not self._is_in_turn and (bool(self._results[-1].get("is_error")) or not self._agents.are_working)
 
-    async def _hang_up_if_done(self) -> None:
-        """It never reports itself idle while a command of its runs in the background, as a server does for ever."""
+    async def _close_input_if_done(self) -> None:
+        """Claude Code never reports itself idle while a background command runs, and a server runs for ever."""
         if self._is_done:
             results = len(self._results)
             await asyncio.sleep(NEXT_TURN_S)
             if self._is_done and len(self._results) == results:
-                self.hang_up()
+                self.close_input()
 
-    def _confirm(self) -> None:
-        if self.is_inherited:  # only now is there a copy of the session to come back to
+    def _confirm_session(self) -> None:
+        if self.is_inherited:  # the follow-up's copy of the session can be resumed only from now on
             self.is_inherited = False
             self.record_session()
-        self.confirm()
+        self.confirm_receipt()
 
-    async def _reply(self, message: Json, is_main: bool) -> None:
+    async def _handle_reply(self, message: Json, is_main: bool) -> None:
         reply = message["message"]
-        if reply.get("model") == "<synthetic>":  # its own words for an error, which the result repeats
+        if reply.get("model") == "<synthetic>":  # Claude Code's own error text, which the result repeats
             return
-        self._confirm()
+        self._confirm_session()
         for block in blocks(message):
             if block.get("type") == "text" and is_main:
                 self.calls.said(block["text"])
             elif block.get("type") == "tool_use":
-                self._add(block["id"], block["name"], block["input"])
-        if (usage := reply.get("usage")) and reply["id"] not in self._counted:  # each block repeats it
+                self._add_call(block["id"], block["name"], block["input"])
+        if (usage := reply.get("usage")) and reply["id"] not in self._counted:  # each block repeats the usage
             self._counted.add(reply["id"])
             self._model = reply["model"]
             read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
-            await self._use(Tokens(usage["input_tokens"] + read + written, 0, read, written))
+            await self._count_tokens(Tokens(usage["input_tokens"] + read + written, 0, read, written))
 
-    async def _use(self, tokens: Tokens) -> None:
+    async def _count_tokens(self, tokens: Tokens) -> None:
         if self._model:
-            self._spend(await self.calls.used(self._model, "anthropic", tokens))
+            self._record_spent(await self.calls.used(self._model, "anthropic", tokens))
 
-    def _top_up(self, result: Json) -> None:
-        """A result has the session's totals, with what the stream does not show. A killed process's are lost."""
+    def _add_unstreamed_usage(self, result: Json) -> None:
+        """Add the usage that is only in a result's session totals. A killed process never reports that part."""
         models, spent = (result.get("modelUsage") or {}).values(), self._spent
         inputs = sum(
             it[name] for it in models for name in ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
@@ -180,21 +180,22 @@ class _ClaudeTalk(Talk):
             max((result.get("total_cost_usd") or 0) - (spent.cost_usd or 0), 0),
         )
         self.run.report(e.UsageAdded(more))
-        self._spend(more)
+        self._record_spent(more)
 
-    def _spend(self, usage: Usage) -> None:
+    def _record_spent(self, usage: Usage) -> None:
         self._spent = spent = self._spent + usage
         self.run.report(e.EngineNoted({"spent": [spent.input_tokens, spent.output_tokens, spent.cost_usd]}))
 
-    def _add(self, call: str, tool: str, given: Json) -> None:
-        self.calls.add(call, tool, _essence(tool, given), Effect.READ if tool in _READS else Effect.UNSAFE)
+    def _add_call(self, call: str, tool: str, given: Json) -> None:
+        effect = Effect.READ if tool in _READ_ONLY_TOOLS else Effect.UNSAFE
+        self.calls.add(call, tool, _without_description(tool, given), effect)
 
     async def _respond(self, name: str, request: Json) -> None:
         match request:
             case {"subtype": "hook_callback", "input": {"tool_name": tool, "tool_input": given, "tool_use_id": call}}:
-                self._add(call, tool, given)
-                if text := await self.steering():  # only here is it sure to be in mid-turn
-                    self._say(text)
+                self._add_call(call, tool, given)
+                if text := await self.take_steering():  # only in this hook is the program surely in mid-turn
+                    self._send_user_message(text)
                 refusal = await self.calls.admit(call)
                 denial = {
                     "hookEventName": "PreToolUse",
@@ -203,7 +204,7 @@ class _ClaudeTalk(Talk):
                 }
                 response = {"subtype": "success", "response": {"hookSpecificOutput": denial} if refusal else {}}
             case {"subtype": "can_use_tool", "tool_name": tool, "input": given}:
-                self._add(call := request.get("tool_use_id") or name, tool, given)
+                self._add_call(call := request.get("tool_use_id") or name, tool, given)
                 response = {"subtype": "success", "response": await self._permission(call, tool, given)}
             case _:
                 response = {"subtype": "error", "error": "Not supported."}
@@ -218,13 +219,13 @@ class _ClaudeTalk(Talk):
                 for it in given["questions"]
             }
             return {"behavior": "allow", "updatedInput": given | {"answers": answers}}
-        refusal = await self.calls.admit(call, f"Run {tool}?", _essence(tool, given))
+        refusal = await self.calls.admit(call, f"Run {tool}?", _without_description(tool, given))
         return {"behavior": "deny", "message": refusal} if refusal else {"behavior": "allow", "updatedInput": given}
 
-    def _say(self, text: str) -> None:
+    def _send_user_message(self, text: str) -> None:
         self.send({"type": "user", "message": {"role": "user", "content": text}})
 
-    def _control(self, subtype: str, **fields: object) -> None:
+    def _send_control(self, subtype: str, **fields: object) -> None:
         self.send({"type": "control_request", "request_id": subtype, "request": {"subtype": subtype, **fields}})
 
 
@@ -250,7 +251,7 @@ class ClaudeCode(Program):
         super().__init__(command, timeout, patience, model=model, permission_mode=permission_mode, **checked)
 
 
-def _essence(tool: str, given: Json) -> Json:
+def _without_description(tool: str, given: Json) -> Json:
     """A command's description is only a label, and a model words it anew each time."""
     return {name: value for name, value in given.items() if (tool, name) != ("Bash", "description")}
 

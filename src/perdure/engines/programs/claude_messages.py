@@ -1,4 +1,4 @@
-"""The size of Claude Code's messages, and what they say of its sub-agents."""
+"""Limits the size of Claude Code's messages, and tracks its sub-agents from them."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ def limit_bytes() -> int:
 
 
 def fit(message: Json, raw_bytes: int) -> None:
-    """Raise TaskFailed if it is too large even without the second copy of a sub-agent's transcript."""
+    """Drop the second copy of a sub-agent's transcript from an oversized message. Raise TaskFailed if still too big."""
     if raw_bytes <= limit_bytes() or _size(message) <= limit_bytes():
         return
     has_result = message.get("type") == "user" and any(it.get("type") == "tool_result" for it in blocks(message))
@@ -51,7 +51,7 @@ def _size(message: Json) -> int:
 
 
 class SubAgents:
-    """Neither the exit status nor the result's subtype tells of one that failed."""
+    """Tracks each sub-agent, because neither the exit status nor the result's subtype shows that one failed."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -65,7 +65,7 @@ class SubAgents:
         task, facts = message.get("task_id", ""), message.get("patch") or message
         if message.get("subtype") == "task_started" and message.get("task_type") in ("local_agent", "local_workflow"):
             self._names[task] = f"{str(message.get('description'))[:100]!r} ({task})"
-            self._endings.pop(task, None)  # one that had ended can be given more to do
+            self._endings.pop(task, None)  # a sub-agent that had ended can be given more to do
         elif task in self._names and facts.get("status") in ("completed", "failed", "killed", "stopped"):
             self._endings[task] = facts["status"], str(facts.get("error") or facts.get("summary") or "")[:300]
 

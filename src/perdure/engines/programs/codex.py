@@ -17,8 +17,8 @@ from perdure.runtime.port import BuiltInRun
 Sandbox = Literal["read-only", "workspace-write", "danger-full-access"]
 ApprovalPolicy = Literal["untrusted", "on-request", "never"]
 
-# The items that are calls: their effect, and the fields that are their arguments.
-_CALLS = {
+# The types of Codex's items that are tool calls: their effect, and the fields that are their arguments.
+_CALL_ITEMS = {
     "commandExecution": (Effect.UNSAFE, ("command", "cwd")),
     "fileChange": (Effect.UNSAFE, ("changes",)),
     "mcpToolCall": (Effect.UNSAFE, ("server", "tool", "arguments")),
@@ -26,7 +26,7 @@ _CALLS = {
     "webSearch": (Effect.READ, ("query",)),
     "imageView": (Effect.READ, ("path",)),
 }
-_ASKED = (
+_SHOWN_FOR_APPROVAL = (
     "command",
     "cwd",
     "grantRoot",
@@ -40,7 +40,7 @@ _NO_ANSWER = "Nobody can answer this here."
 
 
 class _CodexTalk(Talk):
-    """Our requests' ids are their methods, so an answer says what it is to."""
+    """Each JSON-RPC request uses its method as its id, so a response's id names the method that it answers."""
 
     title = "Codex"
     install_advice = "Install it, or give its path: Codex(command=...)."
@@ -48,11 +48,11 @@ class _CodexTalk(Talk):
     def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
         self._turn: str | None = None
-        self._ending: Json | None = None
+        self._completed_turn: Json | None = None
         self._answer = ""
         self._model = ""
         self._totals: dict[str, object] = {}
-        self._steered_from: int | None = None
+        self._steered_from: int | None = None  # `told` as it was before a steering request that is still open
 
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
         return ["app-server", *self.options["args"]], {}
@@ -67,17 +67,17 @@ class _CodexTalk(Talk):
             self._request("turn/interrupt", threadId=self.session, turnId=self._turn)
             self._request("thread/backgroundTerminals/clean", threadId=self.session)
 
-    async def hear(self, message: Json, size: int) -> None:
+    async def handle(self, message: Json, size: int) -> None:
         if "method" not in message:
-            return await self._answered(message["id"], message.get("result"), message.get("error"))
+            return await self._handle_response(message["id"], message.get("result"), message.get("error"))
         method, params = message["method"], message.get("params") or {}
         is_root = params.get("threadId") == self.session
         if "id" in message:
-            self.aside(self._respond(message["id"], method, params, is_root))
+            self.spawn(self._respond(message["id"], method, params, is_root))
         elif method in ("item/started", "item/completed"):
-            await self._item(params["item"], method == "item/completed", is_root)
+            await self._handle_item(params["item"], method == "item/completed", is_root)
         elif method == "thread/tokenUsage/updated" and self._turn:
-            await self._count(params["threadId"], params["tokenUsage"])
+            await self._count_tokens(params["threadId"], params["tokenUsage"])
         elif method == "item/agentMessage/delta" and is_root:
             self.run.stream(params["delta"])
         elif method == "turn/started" and is_root:
@@ -85,20 +85,22 @@ class _CodexTalk(Talk):
         elif method == "error" and is_root and params.get("willRetry") and self.calls.end_stream():
             self.run.report(e.FailureHandled("Codex", params["error"]["message"], "retry"))
         elif method == "turn/completed" and is_root:
-            self._ending = params["turn"]
-            self.hang_up()
+            self._completed_turn = params["turn"]
+            self.close_input()
 
-    def verdict(self) -> str:
-        if self._ending is None:
+    def final_answer(self) -> str:
+        if self._completed_turn is None:
             raise self.ended_early()
-        if self._ending.get("status") != "completed":
-            raise failure(_explained((self._ending.get("error") or {}).get("message") or "its turn was interrupted"))
-        self.confirm()
+        if self._completed_turn.get("status") != "completed":
+            error = self._completed_turn.get("error") or {}
+            raise failure(_explained(error.get("message") or "its turn was interrupted"))
+        self.confirm_receipt()
         return self._answer
 
-    async def _answered(self, method: str, result: Json | None, error: Json | None) -> None:
+    async def _handle_response(self, method: str, result: Json | None, error: Json | None) -> None:
         if method == "turn/steer":
-            self.told = self.told if error is None else self._steered_from or 0  # the next turn then has it
+            # If Codex refused the steering message, it counts as unsent again, and the next turn gets it.
+            self.told = self.told if error is None else self._steered_from or 0
             self._steered_from = None
         elif error is not None:
             raise failure(_explained(str(error.get("message"))))
@@ -109,7 +111,7 @@ class _CodexTalk(Talk):
             self.session, self._model = result["thread"]["id"], result.get("model") or ""
             self.record_session()
             await self.calls.commit()
-            self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.news()}])
+            self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.take_unsent()}])
 
     def _open_thread(self) -> None:
         # A resumed thread that is not given these again falls back to a read-only sandbox.
@@ -127,18 +129,18 @@ class _CodexTalk(Talk):
             method = "thread/fork" if self.is_inherited else "thread/resume"
             self._request(method, threadId=self.session, excludeTurns=True, **settings)
 
-    async def _item(self, item: Json, is_over: bool, is_root: bool) -> None:
+    async def _handle_item(self, item: Json, is_over: bool, is_root: bool) -> None:
         kind, call = item["type"], item["id"]
         if kind != "userMessage" and self._steered_from is None:
-            self.confirm()
+            self.confirm_receipt()
         if kind in ("agentMessage", "plan") and is_over and is_root:
             self.calls.said(item["text"])
             questions = item.get("questions") or () if item.get("delivery") == "async" else ()
             for question in questions:
                 self.calls.ask_meanwhile(question["title"], question.get("options") or ())
             self._answer = self._answer if questions else item["text"]
-        elif kind in _CALLS:
-            effect, fields = _CALLS[kind]
+        elif kind in _CALL_ITEMS:
+            effect, fields = _CALL_ITEMS[kind]
             self.calls.add(call, kind, {name: item.get(name) for name in fields}, effect)
             if is_over:
                 is_error = item.get("status") in ("failed", "declined")
@@ -150,14 +152,14 @@ class _CodexTalk(Talk):
 
     async def _steer(self) -> None:
         before = self.told
-        if text := await self.steering():
+        if text := await self.take_steering():
             self._steered_from = before
             self._request(
                 "turn/steer", threadId=self.session, expectedTurnId=self._turn, input=[{"type": "text", "text": text}]
             )
 
-    async def _count(self, thread: str, usage: Json) -> None:
-        if self._totals.get(thread) != usage["total"]:  # it is sent again when only the rate limits have changed
+    async def _count_tokens(self, thread: str, usage: Json) -> None:
+        if self._totals.get(thread) != usage["total"]:  # Codex repeats the usage when only rate limits change
             self._totals[thread], last = usage["total"], usage["last"]
             cache = (last.get(name) or 0 for name in ("cachedInputTokens", "cacheWriteInputTokens"))
             tokens = Tokens(last["inputTokens"], last["outputTokens"], *cache)
@@ -165,16 +167,16 @@ class _CodexTalk(Talk):
 
     async def _respond(self, name: object, method: str, params: Json, is_root: bool) -> None:
         call, result = params.get("itemId") or f"request-{name}", dict[str, object]()
-        shown = {field: params[field] for field in _ASKED if params.get(field)}
+        shown = {field: params[field] for field in _SHOWN_FOR_APPROVAL if params.get(field)}
         if method == "item/tool/requestUserInput":
-            result = {"answers": await self._answers(call, params["questions"], is_root)}
+            result = {"answers": await self._ask_questions(call, params["questions"], is_root)}
         elif method in ("item/commandExecution/requestApproval", "item/fileChange/requestApproval"):
             result = {"decision": "accept" if await self._approved(call, method, shown, params) else "decline"}
         elif method == "item/permissions/requestApproval":
             is_granted = await self._approved(call, method, shown, params)
             result = {"permissions": params["permissions"] if is_granted else {}, "scope": "turn"}
         elif method == "mcpServer/elicitation/request":
-            # A yes fills in no fields, visits no URL and proves no identity.
+            # An approval cannot fill in a form, visit a URL or log in, so only a yes-or-no request is put to a person.
             is_plain = "requestedSchema" in params and not params["requestedSchema"].get("properties")
             is_granted = is_plain and await self._approved(call, method, shown, params)
             result = {"action": "accept", "content": {}} if is_granted else {"action": "decline"}
@@ -184,15 +186,15 @@ class _CodexTalk(Talk):
 
     async def _approved(self, call: str, method: str, shown: Json, params: Json) -> bool:
         is_item = call in self.calls
-        self.calls.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALLS else Effect.READ)
+        self.calls.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALL_ITEMS else Effect.READ)
         shown = json.loads(self.calls.operation(call).arguments) | shown
         refusal = await self.calls.admit(call, f"Allow this {kind}? {params.get('reason') or ''}".strip(), shown)
-        if not is_item and kind not in _CALLS:
+        if not is_item and kind not in _CALL_ITEMS:
             self.calls.finished(call, "Granted.", is_error=False)
         return refusal is None
 
-    async def _answers(self, call: str, questions: Sequence[Json], is_root: bool) -> Json:
-        """A sub-agent's question is not the task's, and a secret must not reach the log."""
+    async def _ask_questions(self, call: str, questions: Sequence[Json], is_root: bool) -> Json:
+        """Ask the user, except for a sub-agent's questions and for secrets, which must not reach the log."""
         answers = dict.fromkeys((it["id"] for it in questions), _NO_ANSWER)
         if asked := [it for it in questions if is_root and not it.get("isSecret")]:
             self.calls.add(call, "request_user_input", {"questions": [it["question"] for it in asked]}, Effect.READ)

@@ -1,4 +1,4 @@
-"""What the programs have in common as engines: when one is started, and what it is told of the time in between."""
+"""The engine that Claude Code and Codex share: when to start the program, and what to tell it after a restart."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -40,11 +40,11 @@ class Program:
         await run.wait_for_people()
         calls = run.reported_calls()
         calls.cut_off("its program was lost", ended=False)
-        await run.decide(lambda task: _taking_up(task, run.state))
+        await run.decide(lambda task: _events_before_start(task, run.state))
         if (answer := run.state.answer) is None:
             run.check_budget()
             async with run.supervising():
-                answer = await self._talk(run).hold()
+                answer = await self._talk(run).converse()
                 calls.drop_unused()
                 run.report(e.EngineNoted({"answer": answer}, position=run.task.journal.total))
                 await calls.commit()
@@ -60,17 +60,17 @@ def strings(given: object, setting: str) -> list[str]:
     return list(given)
 
 
-def _taking_up(task: State, session: Session) -> Iterator[e.Event]:
+def _events_before_start(task: State, session: Session) -> Iterator[e.Event]:
     if session.answer is None and session.told:
         note = resume_note(task, "You were stopped, and so was all that you had running in the background.")
-        yield e.NoteAdded("resume", "\n".join([note.text, *_meanwhile(task)]))
+        yield e.NoteAdded("resume", "\n".join([note.text, *_missed_by_program(task)]))
     yield from delivering(task, answer_has_ended=session.answer is not None and not _has_unread_message(task, session))
     if session.answer is not None and _has_unread_message(task, session):
         yield e.EngineNoted({"answer": None})
 
 
-def _meanwhile(task: State) -> Iterator[str]:
-    """What the program's own record may lack: the calls that finished, and what people decided while it was gone."""
+def _missed_by_program(task: State) -> Iterator[str]:
+    """What the program's own session may lack: finished calls, and what people decided while it was not running."""
     calls = [task.operation(step.operation) for step in task.steps.recorded if step.position >= task.journal.inherited]
     if done := [each for each in calls if each.status is Outcome.SUCCEEDED]:
         yield f"The latest calls that succeeded: {latest_calls(done)}"

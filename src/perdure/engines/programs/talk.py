@@ -1,4 +1,4 @@
-"""One process of a program: JSON lines both ways, until it has answered or the task must stop."""
+"""Exchanges JSON lines with one process of a coding agent, until the agent has answered or the task must stop."""
 
 import asyncio
 import json
@@ -23,12 +23,13 @@ from perdure.process.output import Output, ending
 from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised
 from perdure.runtime.port import BuiltInRun
 
-SILENT_S = 60
+SILENT_S = 60  # how long a program may take to send its first message
 TICK_S = 0.1
-EXIT_S = 2  # for a program that has been told to go, before it is made to
-FINISH_S = 60  # for a running call, once the task is to pause
+EXIT_S = 2  # how long a program may take to exit once its input is closed
+FINISH_S = 60  # how long a running call may go on once the task is to pause
 SESSION_LOST = " The session is on another machine's disk, or was deleted. Retry the task where it began."
-_WITHHELD = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")  # the last tells Claude Code that it runs inside another
+# CLAUDECODE would tell Claude Code that it runs inside another Claude Code.
+_WITHHELD_VARIABLES = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")
 
 
 class Session(EngineState):
@@ -42,6 +43,8 @@ class Session(EngineState):
 
 
 class Talk(ABC):
+    """The exchange with one process. A subclass implements one program's protocol."""
+
     title: ClassVar[str]
     install_advice: ClassVar[str]
 
@@ -49,41 +52,43 @@ class Talk(ABC):
         self.run = run
         self.options = run.task.settings.engine_options
         self.calls = run.reported_calls()
-        # A session that was never heard from may not exist, and has done nothing.
+        # If the program never confirmed a message, its session may not exist and has done nothing: start a new one.
         self.session: str | None = run.state.session if run.state.told else None
         self.is_inherited = self.session is not None and run.state.owner != run.task.id
         self.told: int = run.state.told
         self._has_spoken = False
-        self._hung_up_at = math.inf
-        self._aside: set[asyncio.Task[None]] = set()
+        self._input_closed_at = math.inf
+        self._spawned: set[asyncio.Task[None]] = set()
         self._process: Process
 
     @abstractmethod
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
-        """Its arguments, and the variables to add."""
+        """The program's command-line arguments, and the variables to add to its environment."""
 
     @abstractmethod
-    def open(self) -> None: ...
+    def open(self) -> None:
+        """Send the first messages to the new process."""
 
     @abstractmethod
-    async def hear(self, message: Json, size: int) -> None: ...
+    async def handle(self, message: Json, size: int) -> None:
+        """Act on one message from the program. `size` is the length of its line in bytes."""
 
     @abstractmethod
     def interrupt(self) -> None: ...
 
     @abstractmethod
-    def verdict(self) -> str:
-        """The answer, once the program has gone. Raises TaskFailed."""
+    def final_answer(self) -> str:
+        """The answer, once the process has ended. Raises TaskFailed."""
 
     @property
     def has_background_work(self) -> bool:
         return False
 
-    async def hold(self) -> str:
+    async def converse(self) -> str:
         run, errors = self.run, Output(4000)
         words, variables = await self.command()
         argv = [*self.options["command"], *words]
-        env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
+        env = {name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES}
         try:
             async with AsyncExitStack() as stack:
                 try:
@@ -103,9 +108,9 @@ class Talk(ABC):
                     )
                     raise failure(f"{self.title} cannot be started: {error}. {advice}") from error
                 draining = asyncio.create_task(errors.read(process.stderr))
-                await self._attend()
+                await self._monitor()
             await draining
-            return self.verdict()
+            return self.final_answer()
         except TaskFailed as failed:
             tail = mask(re.sub(r"\x1b\[[\d;]*m", "", str(errors))).strip()[-1500:]
             raise TaskFailed(failed.reason, failed.error + f" Its standard error ends: {tail}" * bool(tail)) from None
@@ -113,30 +118,30 @@ class Talk(ABC):
             self.calls.cut_off(f"{self.title} was ended while it ran", ended=True)
 
     def send(self, message: Json) -> None:
-        if self._hung_up_at == math.inf and not self._process.stdin.is_closing():
+        if self._input_closed_at == math.inf and not self._process.stdin.is_closing():
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
 
-    def hang_up(self) -> None:
-        self._hung_up_at = min(self._hung_up_at, time.monotonic())
+    def close_input(self) -> None:
+        self._input_closed_at = min(self._input_closed_at, time.monotonic())
         with suppress(OSError):
             self._process.stdin.write_eof()
 
-    def aside(self, work: Coroutine[Any, Any, None]) -> None:
-        """For an answer that may have to wait for a person, while the program goes on talking."""
-        self._aside.add(asyncio.create_task(work))
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run work that may have to wait, as for a person, while the program's next messages are still read."""
+        self._spawned.add(asyncio.create_task(work))
 
-    def news(self) -> str:
-        """What the program has not been sent yet."""
+    def take_unsent(self) -> str:
+        """The user messages and notes that the program has not been sent yet. They count as sent from now on."""
         entries = self.run.task.conversation.entries
         fresh, self.told = entries[self.told :], len(entries)
         return "\n\n".join(entry.message.text for entry in fresh if entry.kind in ("user", "note"))
 
-    async def steering(self) -> str:
+    async def take_steering(self) -> str:
         await self.calls.commit(lambda state: delivering(state, answer_has_ended=False))
-        return self.news()
+        return self.take_unsent()
 
-    def confirm(self) -> None:
-        """The program has shown that it has all that it was sent."""
+    def confirm_receipt(self) -> None:
+        """Record that the program has received every message that it was sent."""
         if self.run.state.told != self.told:
             self.run.report(e.EngineNoted({"told": self.told}))
 
@@ -146,23 +151,23 @@ class Talk(ABC):
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")
 
-    async def _attend(self) -> None:
+    async def _monitor(self) -> None:
         run, clock = self.run, time.monotonic
         self.open()
         reading, began, working_at = asyncio.create_task(self._read()), clock(), clock()
         try:
             while not reading.done():
                 await self.calls.until(self.calls.must_abort, reading, TICK_S)
-                for done in [work for work in self._aside if work.done()]:
-                    self._aside.remove(done)
+                for done in [work for work in self._spawned if work.done()]:
+                    self._spawned.remove(done)
                     done.result()
-                await self.calls.commit(self._waiting)
+                await self.calls.commit(self._waiting_events)
                 working_at = working_at if self._must_leave() else clock()
                 if self.calls.must_abort() or (
                     self._must_leave() and not (self.calls.is_acting and clock() - working_at < FINISH_S)
                 ):
                     self.calls.stop()
-                if clock() - self._hung_up_at > EXIT_S:  # it waits for a command that it left in the background
+                if clock() - self._input_closed_at > EXIT_S:  # the program waits for a background command
                     return
                 if not self._has_spoken and clock() - began > SILENT_S:
                     raise failure(
@@ -172,13 +177,13 @@ class Talk(ABC):
                     raise TaskFailed("timeout", f"{self.title} ran past its timeout of {self.options['timeout']:g} s.")
             reading.result()
         finally:
-            for work in (reading, *self._aside):
+            for work in (reading, *self._spawned):
                 work.cancel()
-            await asyncio.gather(reading, *self._aside, return_exceptions=True)
+            await asyncio.gather(reading, *self._spawned, return_exceptions=True)
             if is_cancelled := run.task.status is Status.CANCELLING:
                 self.interrupt()
             if is_cancelled or not reading.cancelled():
-                self.hang_up()
+                self.close_input()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._process.wait(), EXIT_S)
 
@@ -189,7 +194,7 @@ class Talk(ABC):
         has_waited = run.now() - state.lifecycle.status_since > self.options["patience"]
         return self.calls.is_leaving or (has_waited and not self.has_background_work)
 
-    def _waiting(self, state: State) -> Iterator[e.Event]:
+    def _waiting_events(self, state: State) -> Iterator[e.Event]:
         kinds = {request.opened.is_async for request in state.waits.unanswered()}
         if kinds == {False} and not self.calls.is_acting and not self.calls.must_stop():
             yield e.WaitingUser()
@@ -210,8 +215,8 @@ class Talk(ABC):
                 continue
             if isinstance(message, dict):
                 self._has_spoken = True
-                with suppress(KeyError, TypeError, AttributeError):  # a known type in a shape that we do not know
-                    await self.hear(message, len(line))
+                with suppress(KeyError, TypeError, AttributeError):  # skip a message of an unknown shape
+                    await self.handle(message, len(line))
                 await self.calls.commit()
 
 
