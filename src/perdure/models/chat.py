@@ -29,7 +29,7 @@ class OpenAIChat(OpenAIHosted):
             {"type": "function", "function": {"name": it.name, "description": it.description, "parameters": it.schema}}
             for it in request.tools
         ]
-        # OpenAI's reasoning models refuse the older name, and many other servers do not know the newer.
+        # OpenAI's reasoning models refuse max_tokens, and many other servers do not know max_completion_tokens.
         is_openai = (urlsplit(self._url).hostname or "").endswith((".openai.com", ".azure.com"))
         return {
             "model": self.model,
@@ -64,7 +64,7 @@ class Ollama(OpenAIChat):
 
     @property
     def _url(self) -> str:
-        """Ollama's own variable is a host, with or without a scheme and a port."""
+        """OLLAMA_HOST holds a host, with or without a scheme and a port."""
         url = super()._url
         if "://" not in url:
             url = f"http://{url}" if ":" in url else f"http://{url}:11434"
@@ -72,13 +72,13 @@ class Ollama(OpenAIChat):
 
 
 @dataclass(slots=True)
-class _Call:
+class _StreamedCall:
     index: object
     id: str
     name: str
     pieces: list[str] = field(default_factory=list)
     extra: Json = field(default_factory=dict)
-    is_echo: bool = False  # it may only repeat the call before it
+    is_echo: bool = False  # it may be a repeat of the previous call, which some servers send twice
 
     @property
     def arguments(self) -> str:
@@ -88,7 +88,7 @@ class _Call:
 class _ChatReader(Reader):
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[_Call] = []
+        self._calls: list[_StreamedCall] = []
         self._extra: Json = {}
 
     def feed(self, event: Json) -> str:
@@ -129,17 +129,17 @@ class _ChatReader(Reader):
         if call is None and not name and self._calls and id in ("", self._calls[-1].id):
             call = self._calls[-1]
         if call is None or (name and call.name and (name != call.name or (id and call.id and id != call.id))):
-            self._calls.append(call := _Call(index, id, name))
+            self._calls.append(call := _StreamedCall(index, id, name))
         elif name and call.name and (piece or not id) and _is_whole(call):
-            self._calls.append(call := _Call(index, id, name, is_echo=True))
+            self._calls.append(call := _StreamedCall(index, id, name, is_echo=True))
         elif call.pieces == ["{}"] and piece.startswith("{"):  # a placeholder came first
             call.pieces.clear()
         call.id, call.name = call.id or id, call.name or name
         call.pieces += [piece] if piece else []
         _merge(call.extra, delta, _STANDARD_IN_CALL)
 
-    def _real_calls(self) -> list[_Call]:
-        real: list[_Call] = []
+    def _real_calls(self) -> list[_StreamedCall]:
+        real: list[_StreamedCall] = []
         for call in self._calls:
             earlier = [parse_arguments(each.arguments) for each in real if each.name == call.name]
             is_repeat = call.is_echo and (not call.pieces or parse_arguments(call.arguments) in earlier)
@@ -148,12 +148,12 @@ class _ChatReader(Reader):
         return real
 
 
-def _is_whole(call: _Call) -> bool:
+def _is_whole(call: _StreamedCall) -> bool:
     return bool(call.pieces and call.pieces[-1].rstrip().endswith("}") and parse_arguments(call.arguments))
 
 
 def _merge(extra: Json, delta: Json, standard: set[str]) -> None:
-    """Keep the fields that we do not know. Reasoning comes in pieces, and anything else whole."""
+    """Copy a delta's non-standard fields to `extra`. Reasoning arrives in pieces, and any other field whole."""
     for name in delta.keys() - standard:
         value = delta[name]
         if isinstance(value, list | str) and name.startswith(("reasoning", "thinking")) and name in extra:

@@ -15,9 +15,9 @@ from perdure.models.prices import Tokens
 from perdure.models.protocol import ModelError
 from perdure.models.wire import Json, Reader, StreamError
 
-OUTPUT_TOKENS = 16_000  # the API has no default
+OUTPUT_TOKENS = 16_000  # the API requires max_tokens, and has no default
 _BUDGETS = {"low": 2_000, "medium": 6_000, "high": 12_000}
-_TAKES_A_BUDGET = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")  # later models choose their own
+_TAKES_A_BUDGET = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")  # later ones take an effort
 _PLACES = {"text": "text", "tool_use": "call"}
 _CACHED = {"type": "ephemeral"}
 _STALE = "bound to a different conversation"
@@ -35,8 +35,9 @@ class Anthropic(Hosted):
     _drops_stale = False
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
-        """Some models refuse their own thinking once the tools or the earlier turns have changed, as they do at each
-        stage of a plan and at a compaction. Only those models take the setting that drops it, so it waits for that."""
+        """Some models reject their own earlier thinking blocks once the tools or the history have changed, as at each
+        stage of a plan and at a compaction. Only those models accept the setting that drops stale blocks, so it is
+        turned on by the first such rejection."""
         was_dropping = self._drops_stale
         try:
             return await super().reply(request, on_text)
@@ -89,7 +90,7 @@ class Anthropic(Hosted):
         ]
         layout = [block for block in native or () if block["type"] != "thinking" or block.get("signature")]
         blocks = list(wire.laid_out(layout, text, calls))
-        while blocks[-1]["type"].endswith("thinking"):  # a message may not end with it
+        while blocks[-1]["type"].endswith("thinking"):  # a message may not end with a thinking block
             blocks.pop()
         yield {"role": "assistant", "content": blocks}
         results = [

@@ -17,7 +17,7 @@ _QUOTA = re.compile(
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|request_too_large|too many (input )?tokens"
 )
-_LASTING = re.compile(r"invalid|authentication|permission|not_found|policy|content_filter")
+_PERMANENT = re.compile(r"invalid|authentication|permission|not_found|policy|content_filter")
 
 
 def refusal(model: str, status: int | None, body: object, headers: Mapping[str, str] | None = None) -> ModelError:
@@ -41,7 +41,7 @@ def _kind(status: int | None, code: str, message: str) -> FailureKind:
     if status == 413 or _OVERFLOW.search(f"{code} {message}"):
         return "overflow"
     if status is None:
-        return "fatal" if _LASTING.search(code) else "transient"
+        return "fatal" if _PERMANENT.search(code) else "transient"
     return "transient" if status in (408, 409) or status >= 500 else "fatal"
 
 

@@ -123,9 +123,9 @@ class Hosted(ABC):
         except StreamError as error:
             raise refusal(self.name, None, error.args[0]) from None
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
-            raise self._lost(error.__cause__ if isinstance(error, sdk.APIError) else error) from None
+            raise self._connection_error(error.__cause__ if isinstance(error, sdk.APIError) else error) from None
         except asyncio.CancelledError:
-            if reader.reasoning and not text:  # so that a person sees how far it had come
+            if reader.reasoning and not text:  # so that a person sees how far the model had come
                 on_text("[reasoning] " + whole_text(reader.reasoning))
             raise
         return self._assembled(request, reader, whole_text(text))
@@ -139,7 +139,7 @@ class Hosted(ABC):
 
     @abstractmethod
     def _body(self, request: ModelRequest) -> Json:
-        """Fields that are None are left out."""
+        """The request's JSON body. Fields that are None are left out."""
 
     @abstractmethod
     def _turn_items(self, turn: Turn, native: Any) -> Iterable[Json]:
@@ -167,7 +167,7 @@ class Hosted(ABC):
         return prices.listed(self.model, self.provider.removesuffix("-chat"), self._url)
 
     def _history(self, request: ModelRequest, *first: Json) -> msgspec.Raw:
-        """Each message is encoded once, so unchanged history gives unchanged bytes."""
+        """The messages as a JSON array. Each is encoded only once, so unchanged history gives unchanged bytes."""
         parts = [msgspec.json.encode(item) for item in first]
         for message in request.messages:
             if (part := self._encoded.get(message)) is None:
@@ -183,12 +183,12 @@ class Hosted(ABC):
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             self.check()
-            await asyncio.to_thread(lambda: (importlib.import_module(self._sdk), self._pricer))  # a second or two
+            await asyncio.to_thread(lambda: (importlib.import_module(self._sdk), self._pricer))  # both are slow
         if loop not in self._clients:
             import httpx2
 
             secrets.remember(self._key)
-            # The worker's concurrency is the limit. A second one here would make requests wait unseen.
+            # The worker's concurrency is the limit. A connection limit would queue requests invisibly.
             limits = httpx2.Limits(max_connections=None, max_keepalive_connections=64)
             self._clients[loop] = self._connect(
                 base_url=self._url,
@@ -240,7 +240,7 @@ class Hosted(ABC):
         native = reader.native()
         return Reply(text, calls, reader.finish, usage, None if native is None else Native(self.name, native))
 
-    def _lost(self, cause: BaseException | None) -> ModelError:
+    def _connection_error(self, cause: BaseException | None) -> ModelError:
         import httpx2
 
         if isinstance(cause, httpx2.ReadTimeout):

@@ -18,7 +18,7 @@ def named(name: str) -> Hosted:
 
 
 def restored(name: str, options: Mapping[str, Any], current: Iterable[object]) -> Hosted:
-    """The model that a task names. A key is taken only from a model in the code that goes to the same place."""
+    """The model that a task names. Its API key is taken only from a `current` model with the same base URL."""
     kind, model = _split(name)
     kept = {key: options[key] for key in ("max_output_tokens", "idle_timeout", "price") if key in options}
     for other in current:

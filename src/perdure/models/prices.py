@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Tokens(NamedTuple):
-    input_tokens: int = 0  # with those read from the cache and written to it
+    input_tokens: int = 0  # including the tokens read from the cache and written to it
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0

@@ -55,7 +55,7 @@ class OpenAI(OpenAIHosted):
             }
             for it in turn.calls
         ]
-        # Reasoning is refused unless it carries its content, and is followed by what it led to.
+        # The API refuses a reasoning item that lacks its encrypted content, or that no message or call follows.
         layout = [item for item in native or () if item["type"] != "reasoning" or item.get("encrypted_content")]
         items = list(wire.laid_out(layout, text, calls))
         while items[-1]["type"] == "reasoning":

@@ -40,7 +40,7 @@ class Reader(ABC):
 
 
 def tokens_of(usage: Json, inputs: str, outputs: str) -> Tokens:
-    """From either of OpenAI's formats, which differ only in these two names."""
+    """Read the usage in either of OpenAI's formats, which differ only in the field names `inputs` and `outputs`."""
     cache = usage.get(f"{inputs}_details") or {}
     counts = usage.get(inputs), usage.get(outputs), cache.get("cached_tokens"), cache.get("cache_write_tokens")
     return Tokens(*(int(count or 0) for count in counts))
@@ -60,7 +60,7 @@ def result_text(result: ToolResult) -> str:
 
 
 def laid_out(layout: Iterable[Json], text: Sequence[Json], calls: Sequence[Json]) -> Iterator[Json]:
-    """A turn's text (one part or none) and calls, among the provider's own blocks and in their first order.
+    """A turn's text (one part or none) and calls, among the provider's own blocks and in their original order.
 
     In a stored layout, a block with the key "place" stands for the text or the next call, and holds its other fields.
     """

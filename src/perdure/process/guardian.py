@@ -45,13 +45,13 @@ class Family:
                 self.has_exited = True
                 report(self.control, "exited", os.waitstatus_to_exitcode(status))
 
-    def look(self) -> Table:
+    def find_members(self) -> Table:
         table = read_proc() if self.adopts else read_ps()
         children: dict[int, list[int]] = {}
         for pid, (parent, _, _) in table.items():
             children.setdefault(parent, []).append(pid)
         pending = list(children.get(os.getpid(), ()))
-        if not self.adopts:  # orphans go to init, so they are known only by their group or from an earlier look
+        if not self.adopts:  # orphans go to init, so they are known only by their group or from an earlier scan
             pending += [pid for pid, row in table.items() if row[1] == self.program]
             pending += [pid for pid, row in self.members.items() if pid in table and table[pid][2] == row[2]]
         self.members = {}
@@ -63,11 +63,11 @@ class Family:
 
     def is_alive(self) -> bool:
         # Where orphans are adopted, having no child is proof of having no descendant.
-        return self.reap() or (not self.adopts and bool(self.look()))
+        return self.reap() or (not self.adopts and bool(self.find_members()))
 
     def send(self, *signals: int) -> None:
         # The group is signalled as a whole, which also reaches a member that is forking at this moment.
-        targets = {-group if group == self.program else pid for pid, (_, group, _) in self.look().items()}
+        targets = {-group if group == self.program else pid for pid, (_, group, _) in self.find_members().items()}
         for number in signals:
             for target in targets:
                 try:  # noqa: SIM105 (importing contextlib would slow every command)
@@ -84,7 +84,7 @@ class Family:
             late_s = time.monotonic() - deadline
             if late_s >= 0:
                 self.send(signal.SIGKILL)
-            wait([wake], wake, CLEAR_S if late_s < 1 else WATCH_S)  # one that KILL does not end may stay for long
+            wait([wake], wake, CLEAR_S if late_s < 1 else WATCH_S)  # a process may survive KILL for long
 
 
 def read_proc() -> Table:
@@ -154,7 +154,7 @@ def main(inherited: int) -> None:
     try:
         os.chdir(cwd)
         failure = "no-program"
-        os.putenv(b"PATH", env.get(b"PATH", os.defpath))  # posix_spawnp searches ours, not the program's
+        os.putenv(b"PATH", env.get(b"PATH", os.defpath))  # posix_spawnp searches this process's PATH
         program = os.posix_spawnp(argv[0], argv, env, setpgroup=0, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
     except OSError as error:
         report(control, failure, error.errno or 0)
@@ -168,7 +168,7 @@ def main(inherited: int) -> None:
     # The parent is checked too, because a fork of the worker keeps the socket open after the worker has died.
     while not family.has_exited and os.getppid() == worker and not wait([control, wake], wake, WATCH_S):
         if family.reap() and not adopts:
-            family.look()
+            family.find_members()
     family.end(grace_s, wake)
     report(control, "cleared", 0)
 

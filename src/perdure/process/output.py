@@ -6,7 +6,7 @@ MAX_OUTPUT_BYTES = 1024 * 1024  # for each stream: half from its start, half fro
 
 
 class Output:
-    """The two ends of a stream."""
+    """Keeps the start and the end of a stream, and drops the middle once the stream is over the limit."""
 
     def __init__(self, limit_bytes: int = MAX_OUTPUT_BYTES) -> None:
         self._half = limit_bytes // 2

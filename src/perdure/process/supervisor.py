@@ -30,7 +30,7 @@ _MAX_PIPE_BYTES = 1024 * 1024
 class _Guardian(asyncio.Protocol):
     """What the guardian has reported.
 
-    Callbacks and not a task: a loop that shuts down cancels every task, and the processes must still be waited for.
+    It uses callbacks, because a loop that shuts down cancels every task and the processes must still be waited for.
     """
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Guardian(asyncio.Protocol):
         self.gone: asyncio.Future[None] = loop.create_future()
         self.popen: subprocess.Popen[bytes] | None = None
         self._unread = b""
-        self._group: int | None = None  # the program's, while it may have members
+        self._group: int | None = None  # the program's process group, while it may have members
 
     def data_received(self, data: bytes) -> None:
         *lines, self._unread = (self._unread + data).split(b"\n")
@@ -105,7 +105,7 @@ async def supervised(
     such a lock free knows that they are gone.
 
     With `holds_stdin`, only `stdin.write_eof()` ends the program's input, and the death of this process does not.
-    That is for a program that would take the end of its input as leave to go on alone.
+    That is for a program that would take the end of its input as permission to go on unsupervised.
     """
     loop = asyncio.get_running_loop()
     guardian = _Guardian()
@@ -114,7 +114,7 @@ async def supervised(
         with ExitStack() as theirs:
             writer, their_stdin = await (_socket_to if holds_stdin else _pipe_to)(ours, theirs)
             hold_fds = [*hold_fds, writer.get_extra_info("socket").fileno()] if holds_stdin else hold_fds
-            order = _order(argv, cwd, os.environ if env is None else env, hold_fds)
+            order = _encode_order(argv, cwd, os.environ if env is None else env, hold_fds)
             stdout, their_stdout = await _pipe_from(guardian, ours, theirs)
             stderr, their_stderr = await _pipe_from(guardian, ours, theirs)
             near, far = socket.socketpair()
@@ -147,7 +147,7 @@ async def supervised(
             await outlast(guardian.gone)
 
 
-def _order(
+def _encode_order(
     argv: Sequence[str | os.PathLike[str]],
     cwd: str | os.PathLike[str] | None,
     env: Mapping[str, str],

@@ -12,7 +12,7 @@ from perdure.tools.tool import tool
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_ENTRIES = 1000
-_PASSED_OVER = (".git", ".perdure", ".venv", "node_modules", "__pycache__")
+_SKIPPED_FOLDERS = (".git", ".perdure", ".venv", "node_modules", "__pycache__")
 
 
 @tool(effect="read")
@@ -31,7 +31,7 @@ def list_files(ctx: ToolContext, path: str = ".") -> str:
         raise ToolError(f"{path} is not a folder.")
     found: list[str] = []
     for folder, folders, files in os.walk(top):
-        folders[:] = sorted(name for name in folders if name not in _PASSED_OVER)
+        folders[:] = sorted(name for name in folders if name not in _SKIPPED_FOLDERS)
         found += (os.path.relpath(Path(folder, name), ctx.folder.resolve()) for name in sorted(files))
         if len(found) > MAX_ENTRIES:
             return "\n".join([*found[:MAX_ENTRIES], "[there are more; list a folder further down]"])
@@ -42,7 +42,7 @@ def list_files(ctx: ToolContext, path: str = ".") -> str:
 async def search(pattern: str, ctx: ToolContext, path: str = ".") -> str:
     """Find the lines that match an extended regular expression, in a file or under a folder."""
     place = os.path.relpath(_inside(ctx, path), ctx.folder.resolve())
-    skips = [f"--exclude-dir={name}" for name in _PASSED_OVER]
+    skips = [f"--exclude-dir={name}" for name in _SKIPPED_FOLDERS]
     found = await ctx.run(["grep", "-rnHIE", *skips, "-e", pattern, "--", place])
     if found.returncode > 1 and not found.stdout:
         raise ToolError(found.stderr.strip())

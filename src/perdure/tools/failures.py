@@ -4,7 +4,7 @@ Libraries' exceptions are known by their class names, so that none has to be imp
 """
 
 import errno
-from enum import Enum, auto
+from typing import Literal
 
 from perdure.core.text import shorten
 
@@ -25,22 +25,17 @@ _LOST = {
     *("APIConnectionError", "ConnectionClosed", "ConnectionClosedError", "DeadlineExceeded"),  # SDKs
     *("BrokenResourceError", "EndOfStream", "ConnectionDoesNotExistError", "AutoReconnect"),  # anyio, asyncpg, pymongo
 }
-_LASTING = (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, ValueError)
-_LASTING_ERRNOS = {errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTEMPTY, errno.EROFS, errno.ENOEXEC}
+_PERMANENT = (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, ValueError)
+_PERMANENT_ERRNOS = {errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTEMPTY, errno.EROFS, errno.ENOEXEC}
 
 
 class ToolError(Exception):
-    """A failure whose class is known already, and whose message is complete."""
+    """A failure that says itself whether it is transient and may have acted. Its message is shown as it is."""
 
     def __init__(self, message: str, *, transient: bool = False, may_have_acted: bool = False) -> None:
         super().__init__(message)
         self.transient = transient
         self.may_have_acted = may_have_acted
-
-
-class _Link(Enum):
-    NEVER_CONNECTED = auto()
-    LOST = auto()  # or timed out
 
 
 def describe(error: BaseException) -> str:
@@ -63,12 +58,12 @@ def is_transient(error: BaseException | None, depth: int = _MAX_DEPTH) -> bool:
         return all(is_transient(member, depth - 1) for member in error.exceptions)
     if status := _http_status(error):
         return status in (408, 429) or status >= 500
-    if isinstance(error, _LASTING):
+    if isinstance(error, _PERMANENT):
         return False
-    if _link(error):
+    if _connection_failure(error):
         return True
     if isinstance(error, OSError):
-        return error.errno not in _LASTING_ERRNOS
+        return error.errno not in _PERMANENT_ERRNOS
     return is_transient(_wrapped(error), depth - 1)
 
 
@@ -80,9 +75,9 @@ def may_have_acted(error: BaseException | None, depth: int = _MAX_DEPTH) -> bool
         return error.may_have_acted
     if isinstance(error, BaseExceptionGroup):
         return any(may_have_acted(member, depth - 1) for member in error.exceptions)
-    if _http_status(error) in (502, 504):  # a gateway's words for a lost connection and a timeout
+    if _http_status(error) in (502, 504):  # how a gateway reports a lost connection and a timeout
         return True
-    if _link(error):
+    if _connection_failure(error):
         return not _never_connected(error, depth)
     # A tool that catches a timeout and raises its own error has still had the timeout.
     handled = None if error.__suppress_context__ else error.__context__
@@ -93,22 +88,23 @@ def _never_connected(error: BaseException | None, depth: int) -> bool:
     """Many libraries have one class for a refused connection and a lost one; what it wraps tells them apart."""
     if error is None or depth == 0:
         return False
-    return _link(error) is _Link.NEVER_CONNECTED or _never_connected(_wrapped(error), depth - 1)
+    return _connection_failure(error) == "never_connected" or _never_connected(_wrapped(error), depth - 1)
 
 
-def _link(error: BaseException) -> _Link | None:
+def _connection_failure(error: BaseException) -> Literal["never_connected", "lost"] | None:
+    """How a connection failed, if that is what the error means. A timeout counts as a lost connection."""
     names = {kind.__name__ for kind in type(error).__mro__}
     if names & _NEVER_CONNECTED:
-        return _Link.NEVER_CONNECTED
+        return "never_connected"
     if names & _LOST or any("Timeout" in name or "TimedOut" in name for name in names):
-        return _Link.LOST
+        return "lost"
     if "OperationalError" in names and type(error).__module__.startswith("psycopg"):
         if _message(error).startswith(("connection failed", "connection is bad", "failed to resolve")):
-            return _Link.NEVER_CONNECTED
-        # No state means that the server said nothing; 08 is a broken connection and 57P a shutdown.
+            return "never_connected"
+        # No SQLSTATE means that the server did not answer; 08 is a broken connection and 57P a shutdown.
         state = _attribute(error, "sqlstate") or _attribute(error, "pgcode")
         if not state or str(state).startswith(("08", "57P")):
-            return _Link.LOST
+            return "lost"
     return None
 
 
@@ -129,7 +125,7 @@ def _http_status(error: BaseException) -> int | None:
 def _attribute(holder: object, name: str) -> object:
     try:
         return getattr(holder, name, None)
-    except Exception:  # a property of someone else's class
+    except Exception:  # a library's property may raise anything
         return None
 
 

@@ -1,4 +1,4 @@
-"""Futures that are done only when their work has really ended, so that "stopped" can be believed."""
+"""Futures that are done only when their work has really ended, so that a call reported as stopped has stopped."""
 
 import asyncio
 import contextvars
@@ -22,7 +22,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 class _Work(asyncio.Future[T]):
-    """Only the end of the work settles this future. Cancelling it passes the wish on, if anything can take it."""
+    """A future that only the end of its work settles. `cancel` is forwarded to `stoppable`, if there is one."""
 
     stoppable: asyncio.Future[T] | None = None
     follows: asyncio.Future[T] | None = None  # the loop holds its tasks only weakly
@@ -45,7 +45,7 @@ class _Work(asyncio.Future[T]):
 
 def on_loop(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> asyncio.Future[T]:
     """Await `call()` in a task of its own, and give `finish` of its value."""
-    return asyncio.create_task(_contained(call, finish))
+    return asyncio.create_task(_await_safely(call, finish))
 
 
 def unstoppable(task: asyncio.Future[T]) -> asyncio.Future[T]:
@@ -64,8 +64,8 @@ def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Fu
     work: _Work[T] = _Work(loop=loop)
     context = contextvars.copy_context()
 
-    def go_on(awaitable: Awaitable[Any]) -> None:
-        work.stoppable = loop.create_task(_contained(lambda: awaitable, finish), context=context)
+    def await_on_loop(awaitable: Awaitable[Any]) -> None:
+        work.stoppable = loop.create_task(_await_safely(lambda: awaitable, finish), context=context)
         work.follow(work.stoppable)
 
     def job() -> Callable[[], None]:
@@ -73,9 +73,9 @@ def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Fu
         try:
             value = context.run(call)
             # A plain decorator around an async function looks synchronous until it is called.
-            settle, value = (go_on, value) if inspect.isawaitable(value) else (work.set_result, finish(value))
+            settle, value = (await_on_loop, value) if inspect.isawaitable(value) else (work.set_result, finish(value))
         except BaseException as error:
-            settle, value = work.set_exception, _ordinary(error)
+            settle, value = work.set_exception, _as_exception(error)
 
         def report() -> None:
             with suppress(RuntimeError):  # the loop has closed, so nobody waits
@@ -109,24 +109,24 @@ def _serve(inbox: queue.SimpleQueue[_Job]) -> None:
             del report
 
 
-async def _contained(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> T:
+async def _await_safely(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> T:
     task = asyncio.current_task()
     try:
         return finish(await call())
     except asyncio.CancelledError as error:
         if task is None or task.cancelling():
             raise
-        raise _ordinary(error) from error
+        raise _as_exception(error) from error
     except GeneratorExit:  # the task is being collected
         raise
     except BaseException as error:
-        if (ordinary := _ordinary(error)) is error:
+        if (ordinary := _as_exception(error)) is error:
             raise
         raise ordinary from error
 
 
-def _ordinary(error: BaseException) -> Exception:
-    """SystemExit and KeyboardInterrupt would stop the worker's loop, and a future refuses StopIteration."""
+def _as_exception(error: BaseException) -> Exception:
+    """Wrap SystemExit and KeyboardInterrupt, which would stop the event loop, and StopIteration, which futures ban."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     cut_short = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)

@@ -40,6 +40,8 @@ _is_importing = False
 
 
 class Address(NamedTuple):
+    """Where a new process finds a tool's function."""
+
     tool: str
     module: str
     file: str
@@ -62,7 +64,7 @@ def address_of(function: Function, tool: str) -> Address:
 
 
 async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Content:
-    if _is_importing:  # each process would start the next
+    if _is_importing:  # each new process would import the module and start another
         raise ConfigError(
             f"Tool {address.tool} is isolated, but importing {address.file} runs it. "
             'Put the script\'s own work under `if __name__ == "__main__":`.'
@@ -103,7 +105,7 @@ async def _read_answer(stream: asyncio.StreamReader) -> dict[str, Any] | None:
 
 
 def serve(order: dict[str, Any]) -> None:
-    """The new process's side."""
+    """Run the call in the new process, and write its answer to standard output."""
     with open(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
         sys.argv[:] = order["argv"]
@@ -137,7 +139,7 @@ def _import(address: Address) -> ModuleType:
         return importlib.import_module(address.module)
     loader = importlib.machinery.SourceFileLoader(address.module, address.file)
     spec = importlib.util.spec_from_file_location(address.module, address.file, loader=loader)
-    assert spec is not None  # it is None only for want of a loader
+    assert spec is not None  # it is None only when there is no loader
     module = sys.modules[address.module] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module

@@ -1,4 +1,4 @@
-"""An MCP server's tools as ours, over one connection for each process that is made again when it is lost."""
+"""Offers an MCP server's tools as Perdure tools. Each process keeps one connection, and reopens it if it is lost."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from perdure.core import secrets
 from perdure.core.durations import Duration, seconds
@@ -24,9 +24,15 @@ if TYPE_CHECKING:
 
 CONNECT_S = 120  # npx may have to fetch the server first
 MAX_TOOLS = 1000
-PATIENCE = 10  # timeouts: for so long, the late result of a call that timed out is still waited for
+LATE_RESULT_TIMEOUTS = 10  # the result of a call that timed out is still awaited for this many times its timeout
 # JSON-RPC's codes for a request that was not carried out. The SDK also uses two others for an unreadable answer.
 _REFUSALS = (-32601, -32602)
+
+
+class _Connection(NamedTuple):
+    holder: asyncio.Task[None]  # runs `_hold`
+    ready: "asyncio.Future[Client]"
+    closing: asyncio.Event
 
 
 class MCPServer:
@@ -61,7 +67,7 @@ class MCPServer:
         self._timeout = seconds(timeout, f"The timeout of MCP server {name}")
         self._overrides = dict(overrides or {})
         self._tools: list[Tool] | None = None
-        self._connection: tuple[asyncio.Task[None], asyncio.Future[Client], asyncio.Event] | None = None
+        self._connection: _Connection | None = None
         secrets.remember_environment(self._env)
         for header, value in self._headers.items():
             if re.search("auth|key|token|secret|cookie", header, re.IGNORECASE):
@@ -101,7 +107,7 @@ class MCPServer:
         effect = given.get("effect", hinted or "unsafe")
         options: Options = {"effect": effect, "approval": self._approval and effect != "read", "timeout": self._timeout}
         name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + listed.name)[:MAX_NAME]
-        call: Callable[..., Any] = partial(self._call, listed.name, lambda: made.timeout * PATIENCE)
+        call: Callable[..., Any] = partial(self._call, listed.name, lambda: made.timeout * LATE_RESULT_TIMEOUTS)
         # Nothing tells a client that a server has stopped a call, so one that may act is waited for.
         made: Tool = Tool.from_schema(
             name, listed.description or "", listed.input_schema, call, stoppable=effect == "read", **options | given
@@ -118,7 +124,7 @@ class MCPServer:
                 result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
             except SessionNotFoundError:  # servers forget an idle session, and then run nothing for it
                 if connection is not None:
-                    connection[2].set()
+                    connection.closing.set()
                 client = await self._client(ctx._hold_fds)
                 result = await client.call_tool(name, arguments, read_timeout_seconds=limit_s())
         except Exception as error:
@@ -129,33 +135,33 @@ class MCPServer:
         return _text_of(result)
 
     async def _client(self, hold_fds: Sequence[int]) -> "Client":
-        if self._connection is None or self._connection[0].done() or self._connection[2].is_set():
+        if self._connection is None or self._connection.holder.done() or self._connection.closing.is_set():
             ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
             closing = asyncio.Event()
-            self._connection = asyncio.create_task(self._hold(ready, closing, hold_fds)), ready, closing
-        return await asyncio.shield(self._connection[1])
+            self._connection = _Connection(asyncio.create_task(self._hold(ready, closing, hold_fds)), ready, closing)
+        return await asyncio.shield(self._connection.ready)
 
     async def _hold(self, ready: "asyncio.Future[Client]", closing: asyncio.Event, hold_fds: Sequence[int]) -> None:
-        """The SDK's client must be entered and left by one task."""
+        """Keep the connection open until `closing` is set. The SDK's client must be entered and left by one task."""
         from mcp import Client
 
         from perdure.tools import mcp_transports as transports
 
-        said = Output(2000)
+        stderr = Output(2000)
         transport = (
-            transports.over_stdio(self._command, self._env, self._cwd, hold_fds, said, closing.set)
+            transports.over_stdio(self._command, self._env, self._cwd, hold_fds, stderr, closing.set)
             if self._command
             else transports.over_http(self._url or "", self._headers)
         )
         try:
-            # The tool has acted by the time that its result could be found invalid.
+            # Results are not validated: by the time that one could be found invalid, the tool has already acted.
             async with asyncio.timeout(CONNECT_S) as limit, Client(transport, validate_tool_results=False) as client:
                 limit.reschedule(None)
                 ready.set_result(client)
                 await closing.wait()
         except Exception as error:
             if not ready.done():
-                cause = secrets.mask(f"{describe(error)} {said}".strip())
+                cause = secrets.mask(f"{describe(error)} {stderr}".strip())
                 ready.set_exception(ToolError(f"MCP server {self.name} cannot be reached: {cause}", transient=True))
         finally:
             ready.cancel()

@@ -1,4 +1,4 @@
-"""The two ways to an MCP server. The SDK's own stdio transport would let a server outlive a killed worker."""
+"""The HTTP and stdio transports for MCP. The SDK's own stdio transport would let a server outlive a killed worker."""
 
 import asyncio
 import os
@@ -41,7 +41,7 @@ async def over_stdio(
     writing, outbound = anyio.create_memory_object_stream[SessionMessage]()
 
     async def read() -> None:
-        with inbound, suppress(anyio.BrokenResourceError, ValueError):  # the second is a line over the limit
+        with inbound, suppress(anyio.BrokenResourceError, ValueError):  # ValueError: a line over the size limit
             while line := await process.stdout.readline():
                 with suppress(ValueError):  # servers print banners
                     await inbound.send(SessionMessage(jsonrpc_message_adapter.validate_json(line, by_name=False)))
@@ -51,7 +51,7 @@ async def over_stdio(
         async for each in outbound:
             process.stdin.write(each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
 
-    environment = get_default_environment() | dict(env)  # so the worker's keys are not handed on
+    environment = get_default_environment() | dict(env)  # so that the worker's API keys are not passed on
     async with supervised(command, cwd=cwd, env=environment, stdin=True, hold_fds=hold_fds) as process:
         pumps = [asyncio.create_task(pump) for pump in (read(), write(), errors.read(process.stderr))]
         try:

@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-class Caller:
+class Invoker:
     """Calls a function with those of the arguments that it takes, and with the context if it asks for that."""
 
     def __init__(self, function: Function, label: str) -> None:
@@ -61,8 +61,8 @@ class Caller:
         return hint is ToolContext or (is_union and ToolContext in typing.get_args(hint))
 
 
-class Signature(Caller):
-    """A tool's own function."""
+class Signature(Invoker):
+    """The invoker of a tool's own function, which also derives the tool's schema and validates its arguments."""
 
     def __init__(self, function: Function, tool: str) -> None:
         super().__init__(function, f"Tool {tool}")
@@ -131,19 +131,19 @@ class Signature(Caller):
         )
 
 
-def hook(function: Function, label: str, offered: Collection[str]) -> Caller:
-    """A predicate or a reconcile hook, which takes by name any of a tool's parameters."""
-    caller = Caller(function, label)
-    if "ctx" in caller.parameters and "ctx" not in (*offered, *caller.contexts):
-        caller.contexts.append("ctx")
-    for name, parameter in caller.parameters.items():
+def hook(function: Function, label: str, offered: Collection[str]) -> Invoker:
+    """Wrap an approval predicate or a reconcile hook, which takes by name any of the `offered` tool parameters."""
+    invoker = Invoker(function, label)
+    if "ctx" in invoker.parameters and "ctx" not in (*offered, *invoker.contexts):
+        invoker.contexts.append("ctx")
+    for name, parameter in invoker.parameters.items():
         is_required = parameter.default is Parameter.empty and parameter.kind not in _VARIADIC
-        if is_required and name not in (*offered, *caller.contexts):
+        if is_required and name not in (*offered, *invoker.contexts):
             raise ConfigError(
                 f"{label} takes {name}, which the tool does not. "
                 f"Name its parameters after the tool's: {', '.join(offered) or 'it has none'}."
             )
-    return caller
+    return invoker
 
 
 def name_of(function: Function) -> str:

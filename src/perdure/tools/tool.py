@@ -15,7 +15,7 @@ from perdure.tools.arguments import Arguments, BadArguments, SchemaArguments
 from perdure.tools.context import ToolContext, end_commands
 from perdure.tools.futures import on_loop, on_thread, unstoppable
 from perdure.tools.results import NOT_HAPPENED, NotHappened, render, render_finding
-from perdure.tools.signature import Caller, Function, Signature, hook, name_of
+from perdure.tools.signature import Function, Invoker, Signature, hook, name_of
 
 __all__ = ["NOT_HAPPENED", "Arguments", "BadArguments", "NotHappened", "Tool", "as_tool", "tool"]
 
@@ -63,7 +63,7 @@ class Tool:
         self._stoppable = stoppable
         self._address = isolation.address_of(function, name) if isolated else None
         self._approval = self._read_approval(options.get("approval", False))
-        self._reconciler: Caller | None = None
+        self._reconciler: Invoker | None = None
 
     @classmethod
     def from_schema(
@@ -116,7 +116,7 @@ class Tool:
             return self._approval
         try:
             return bool(self._approval(arguments.fresh_values(), None))
-        except (Exception, SystemExit):  # a broken rule is no consent
+        except (Exception, SystemExit):  # a predicate that fails must not waive the approval
             return True
 
     def start(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content]:
@@ -133,7 +133,7 @@ class Tool:
         return work if self._stoppable else unstoppable(work)
 
     def start_reconcile(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content | NotHappened | None]:
-        """Ask the reconcile hook, on the terms of `start`. Without a hook, the answer is None."""
+        """Begin the reconcile hook. The future behaves like that of `start`. Without a hook, its result is None."""
         if self._reconciler is None:
             return on_loop(lambda: asyncio.sleep(0), render_finding)
         return _start(self._reconciler, self._reconciler.is_async, arguments, ctx, render_finding)
@@ -142,10 +142,10 @@ class Tool:
         """Whether this is the tool that an isolated call's process is looking for."""
         return self._address is not None and (self.name, self._address.function) == (address.tool, address.function)
 
-    def _hook(self, function: Function, role: str) -> Caller:
+    def _hook(self, function: Function, role: str) -> Invoker:
         return hook(function, f"The {role} of tool {self.name}", self.spec.schema["properties"])
 
-    def _read_approval(self, approval: object) -> bool | Caller:
+    def _read_approval(self, approval: object) -> bool | Invoker:
         if isinstance(approval, bool):
             return approval
         if callable(approval):
