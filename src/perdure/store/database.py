@@ -26,14 +26,14 @@ GroupWork = Callable[[Connection, Sequence[A]], Sequence[T]]
 
 @runtime_checkable
 class Database(Protocol):
-    """All that the store takes from the world, so that a simulation can stand in for it."""
+    """The store's only access to the clock, threads and the database, so that a simulation can replace them."""
 
     label: str
 
     def now(self) -> float: ...
 
     def presence(self) -> Presence:
-        """A new one, for one worker."""
+        """A new heartbeat and lock file, for one worker."""
 
     def read(self, work: Callable[[Connection], T]) -> asyncio.Future[T]: ...
 
@@ -61,8 +61,8 @@ class ThreadedDatabase:
         self._closed = threading.Event()
         self._writes: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._reads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._ended = [self._serve("writer", self._writes, MAX_GROUP)]
-        self._ended += [self._serve("reader", self._reads, 1) for _ in range(READERS)]
+        self._ended = [self._start_thread("writer", self._writes, MAX_GROUP)]
+        self._ended += [self._start_thread("reader", self._reads, 1) for _ in range(READERS)]
 
     def presence(self) -> Presence:
         return Presence(self._dialect)
@@ -76,8 +76,8 @@ class ThreadedDatabase:
     def listen(self, on_hint: Callable[[], None]) -> None:
         def listen() -> None:
             while not self._closed.is_set():
-                with suppress(Exception):  # hints are only hints, and those who poll report an outage
-                    self._dialect.listen(lambda: self._tell(on_hint), self._closed)
+                with suppress(Exception):  # a hint may be lost, and the pollers report an outage
+                    self._dialect.listen(lambda: self._call_on_loop(on_hint), self._closed)
                 self._closed.wait(0.5)
 
         threading.Thread(target=listen, name="perdure-listener", daemon=True).start()
@@ -97,7 +97,7 @@ class ThreadedDatabase:
         jobs.put(_Job(work, argument, announce, future))
         return future
 
-    def _serve(self, name: str, jobs: queue.SimpleQueue[_Job | None], at_once: int) -> asyncio.Future[None]:
+    def _start_thread(self, name: str, jobs: queue.SimpleQueue[_Job | None], at_once: int) -> asyncio.Future[None]:
         ended = self._loop.create_future()
 
         def serve() -> None:
@@ -107,33 +107,33 @@ class ThreadedDatabase:
                 while len(taken) < at_once and not jobs.empty():
                     taken.append(jobs.get())
                 is_open = taken[-1] is not None
-                self._do_all(link, list(filter(None, taken)))
+                self._run_jobs(link, list(filter(None, taken)))
             link.close()
-            self._tell(ended.set_result, None)
+            self._call_on_loop(ended.set_result, None)
 
         threading.Thread(target=serve, name=f"perdure-{name}", daemon=True).start()
         return ended
 
-    def _do_all(self, link: Link, jobs: list[_Job]) -> None:
+    def _run_jobs(self, link: Link, jobs: list[_Job]) -> None:
         for _, group in groupby(jobs, lambda job: job.work):
-            self._do(link, list(group))
+            self._run_group(link, list(group))
         if any(job.announce for job in jobs):
             with suppress(Unavailable, StoreError):
                 link.call(lambda connection: connection.announce())
 
-    def _do(self, link: Link, group: list[_Job]) -> None:
+    def _run_group(self, link: Link, group: list[_Job]) -> None:
         try:
             results = link.call(group[0].work, [job.argument for job in group])
         except Exception as error:
             if len(group) == 1 or isinstance(error, Unavailable):
-                self._tell(_fail, group, error)
+                self._call_on_loop(_fail, group, error)
                 return
-            for job in group:  # so that the one at fault fails alone
-                self._do(link, [job])
+            for job in group:  # so that the job at fault fails alone
+                self._run_group(link, [job])
         else:
-            self._tell(_succeed, group, results)
+            self._call_on_loop(_succeed, group, results)
 
-    def _tell(self, callback: Callable[..., None], *arguments: Any) -> None:
+    def _call_on_loop(self, callback: Callable[..., None], *arguments: Any) -> None:
         try:  # noqa: SIM105 (this runs for every commit)
             self._loop.call_soon_threadsafe(callback, *arguments)
         except RuntimeError:  # the loop has closed, so nobody waits

@@ -17,11 +17,11 @@ INSERT_EVENT = f"INSERT INTO perdure_events ({EVENT_COLUMNS}) VALUES (?, ?, ?, ?
 
 
 class Unavailable(Exception):
-    """The database is locked, full or away. A write that met this may still have been committed."""
+    """The database is locked, full or unreachable. A write that raised this may still have been committed."""
 
 
 class Declined(Exception):
-    """A rider's way to refuse its append, as when the key that it was to take is another's."""
+    """Raised by a rider to refuse its append, as when another task already holds the key that it wants."""
 
 
 # A write that commits or fails together with an append. The store does not know what it means. It runs on the writer's
@@ -76,7 +76,7 @@ class Connection(Protocol):
         """Hint to other processes that there is something to look at."""
 
     def hold_session_lock(self, worker: str) -> bool:
-        """Take a lock that the database frees when this connection ends, and say whether there is such a thing."""
+        """Take a lock that the database frees when this connection ends, and say whether that was possible."""
 
     def without_session_lock(self, workers: Sequence[str]) -> set[str]: ...
 
@@ -84,7 +84,7 @@ class Connection(Protocol):
 
 
 class Dialect(Protocol):
-    label: str  # for messages: never holds a password
+    label: str  # names the store in messages, and never holds a password
     lock_folder: Path
 
     def now(self) -> float:
@@ -93,7 +93,7 @@ class Dialect(Protocol):
     def connect(self) -> Connection: ...
 
     def prepare(self, connection: Connection) -> None:
-        """Raise StoreError if this is no place for a store; else make it ready for one."""
+        """Make the database ready to hold a store, or raise StoreError if it cannot hold one."""
 
     def explain(self, error: Exception) -> Exception:
         """The driver's error as Unavailable or StoreError, or as it is if it is neither."""

@@ -1,15 +1,15 @@
-"""The statements on how tasks are related."""
+"""The SQL for how tasks are related: children, follow-ups and forks."""
 
 from perdure.core.views import Row
 from perdure.store import tasks
 from perdure.store.dialect import Connection
 
 UNREPORTED = "is_unreported AND (finished_at IS NOT NULL OR quarantine IS NOT NULL)"
-CANCELLING = "status = 'CANCELLING' AND worker IS NULL AND quarantine IS NULL"  # so it waits for its children
+CANCELLING = "status = 'CANCELLING' AND worker IS NULL AND quarantine IS NULL"  # waiting for its children
 
 
 def descendants(connection: Connection, task: str) -> list[str]:
-    """Its children, theirs and so on, the nearest first."""
+    """The task's children, their children and so on, the nearest first."""
     found, level = [], [task]
     while level:
         rows = connection.run("SELECT id FROM perdure_tasks WHERE parent = ANY(?) AND relation = 'child'", level)
@@ -26,7 +26,7 @@ def family(connection: Connection, task: str) -> list[str]:
 
 
 def unreported(connection: Connection) -> list[Row]:
-    """Children that have ended, and whose parents may not have heard."""
+    """Children that have ended, and whose end may not be in their parent's log yet."""
     return tasks.where(connection, f"{UNREPORTED} LIMIT 100")
 
 

@@ -1,4 +1,4 @@
-"""Text on its way from a model. It is no checkpoint: it is kept only so that other processes can show it."""
+"""The text of replies that are still streaming. It is stored only for other processes to show, never for recovery."""
 
 import io
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The PostgreSQL dialect. It keeps nothing in a session that it needs for being correct, so a pooler will do."""
+"""The PostgreSQL dialect. Correctness depends on no session state, so it works behind a connection pooler."""
 
 import os
 import re
@@ -95,7 +95,7 @@ class Postgres:
         if not isinstance(error, psycopg.Error):
             return error
         text, state = secrets.scrub(" ".join(str(error).split())), error.sqlstate or ""
-        # 25 is a transaction that timed out, or a primary that has become a standby; 54 is a value too large.
+        # SQLSTATE 25 is a transaction that timed out, or a primary that has become a standby; 54 is a value too large.
         if (isinstance(error, psycopg.OperationalError | psycopg.InterfaceError) and state[:2] != "54") or (
             state[:2] == "25"
         ):

@@ -1,4 +1,4 @@
-"""How a worker shows that it lives: a heartbeat from a thread, and locks that die with its process.
+"""How a worker shows that it is alive: a heartbeat from a thread, and locks that die with its process.
 
 The lock file is also held by the guardians of the worker's commands. So a file that exists and is free proves that
 the worker and all that it started are gone. Neither a lapsed lease nor a free session lock proves that.
@@ -54,7 +54,7 @@ class Presence:
     def end(self, *, is_clean: bool) -> None:
         """Stop the heartbeat. Unless all work has ended (`is_clean`), the lock is kept until the process exits."""
         self._ended.set()
-        if self._beating.acquire(timeout=2):  # a beat on its way would bring back the row that is about to go
+        if self._beating.acquire(timeout=2):  # a heartbeat in flight would recreate the worker's deleted row
             self._beating.release()
         for fd in _held.intersection(self.hold_fds if is_clean else ()):
             _held.remove(fd)

@@ -1,4 +1,4 @@
-"""The statements that delete tasks."""
+"""The SQL that deletes tasks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def old(connection: Connection, cutoff: float) -> tuple[list[Kin], set[str]]:
 
 
 def delete(connection: Connection, doomed: Sequence[Kin]) -> list[str]:
-    """Delete, in this order, those that have not moved and that no task refers to. Gives those that are now gone."""
+    """Delete, in order, the tasks that have no new events and that no task refers to. Gives the ids now gone."""
     gone = []
     with connection.transaction(exclusive="delete"):
         tables = sorted(_TABLES_BY_TASK & connection.tables())  # a store that awaits its upgrade lacks the newer ones

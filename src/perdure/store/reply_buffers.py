@@ -13,10 +13,10 @@ SAVE_S = 0.1
 
 
 @dataclass(slots=True)
-class _Stream:
+class _Buffer:
     epoch: int
     text: PartialReply
-    saved: int = 0
+    saved: int = 0  # how much of the text is in the store
 
 
 class ReplyBuffers:
@@ -24,7 +24,7 @@ class ReplyBuffers:
         self._database = database
         self._poller = poller
         poller.is_local = self.__contains__
-        self._open: dict[str, _Stream] = {}
+        self._open: dict[str, _Buffer] = {}
         self._is_saving = False
 
     def __contains__(self, task: str) -> bool:
@@ -36,7 +36,7 @@ class ReplyBuffers:
     def add(self, task: str, epoch: int, seq: int, text: str) -> None:
         stream = self._open.get(task)
         if stream is None or stream.epoch < epoch:
-            stream = self._open[task] = _Stream(epoch, PartialReply(seq))
+            stream = self._open[task] = _Buffer(epoch, PartialReply(seq))
         if stream.epoch == epoch:
             stream.text.add(text.encode(errors="replace").decode())
             self._poller.streamed(task)
@@ -67,7 +67,7 @@ class ReplyBuffers:
             partial(self._saved, reached)
         )
 
-    def _saved(self, reached: list[tuple[_Stream, int]], write: asyncio.Future[None]) -> None:
+    def _saved(self, reached: list[tuple[_Buffer, int]], write: asyncio.Future[None]) -> None:
         if not write.cancelled() and write.exception() is None:
             for stream, length in reached:
                 stream.saved = length

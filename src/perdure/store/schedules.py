@@ -1,4 +1,4 @@
-"""The statements on schedules."""
+"""The SQL for schedules."""
 
 from collections.abc import Sequence
 from itertools import starmap
@@ -25,7 +25,7 @@ class Schedule(Struct):
 
 
 def put(connection: Connection, schedule: Schedule) -> None:
-    """One that is declared again stays paused, and keeps a firing that is due, unless its times have changed."""
+    """Add or update a schedule. A paused one stays paused, and `next_at` is kept unless the cron or zone changed."""
     connection.run(
         "INSERT INTO perdure_schedules AS s VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET "
         "agent = excluded.agent, cron = excluded.cron, zone = excluded.zone, submission = excluded.submission, "

@@ -17,7 +17,7 @@ from msgspec.structs import astuple
 from perdure.core.errors import StoreError
 from perdure.store.dialect import INSERT_EVENT, Append, Connection, Unavailable
 
-BUSY_MS = 1000  # then the caller hears of it, and tries again
+BUSY_MS = 1000  # how long to wait for a lock before raising Unavailable, which the caller retries
 LISTEN_S = 0.02
 
 _SPELLINGS = {
@@ -27,7 +27,7 @@ _SPELLINGS = {
     "BYTEA": "BLOB",
     "= ANY(?)": "IN (SELECT value FROM json_each(?))",
 }
-_PASSING = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
+_TRANSIENT = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
 
 # SQLite rewrites the index entries of every column that an UPDATE names, so the usual append names few.
 _ADVANCE = "UPDATE perdure_tasks SET seq = ?, summary = ? WHERE id = ? AND seq = ? AND epoch = ?"
@@ -65,7 +65,7 @@ class SQLite:
             raise StoreError(f"The store {self.label} cannot use SQLite's WAL mode. Put it on a local disk.")
 
     def explain(self, error: Exception) -> Exception:
-        if isinstance(error, _PASSING):
+        if isinstance(error, _TRANSIENT):
             return Unavailable(str(error))
         if isinstance(error, apsw.NotADBError):
             return StoreError(f"{self.label} is not a store: it is no SQLite file. Choose another with --db.")
@@ -92,7 +92,7 @@ class SQLiteConnection:
         self.raw = raw
         raw.set_busy_timeout(BUSY_MS)
         raw.convert_binding = lambda cursor, number, value: json.dumps(value)  # the lists of `= ANY(?)`
-        raw.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")  # macOS needs the second to reach the disk
+        raw.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")  # macOS needs fullfsync to reach the disk
 
     def run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         return list(self.raw.execute(_respell(sql), values))
@@ -140,7 +140,7 @@ class SQLiteConnection:
         return {name for (name,) in self.run("SELECT name FROM sqlite_schema WHERE type = 'table'")}
 
     def announce(self) -> None:
-        """Listeners see every commit."""
+        """Nothing to do: `listen` polls data_version, which every commit changes."""
 
     def hold_session_lock(self, worker: str) -> bool:
         return False

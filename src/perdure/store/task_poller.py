@@ -1,4 +1,4 @@
-"""Tells those who wait on tasks when they move: at once for this process's writes, by one poll for all others."""
+"""Notifies waiters when a task changes: at once for this process's writes, and by one shared poll for all others."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -11,15 +11,17 @@ from perdure.store.dialect import Connection
 from perdure.store.partial_replies import PartialReply, Piece
 from perdure.store.tasks import Mark
 
-VIEWED_S = 0.1  # between polls, where no hint comes
+VIEWED_S = 0.1  # between polls while some task has a viewer, unless a hint comes first
 UNVIEWED_S = 0.5
-REST_S = 0.01
+REST_S = 0.01  # the least time between polls, however many hints come
 REST_PER_TASK_S = 0.0001
 
 GONE = Mark(2**62, 2**62, "DELETED", None)
 
 
 class Watched:
+    """What is known of one watched task, shared by all its waiters in this process."""
+
     def __init__(self) -> None:
         self.mark = Mark(0, 0, "", None)
         self.reply: PartialReply | None = None  # as polled, and never older than `mark`
@@ -62,7 +64,7 @@ class TaskPoller:
 
     @contextmanager
     def of(self, task: str, *, viewer: bool = False) -> Iterator[Watched]:
-        """Only for a viewer is the partial reply fetched, and every event noticed promptly."""
+        """Watch a task. A `viewer` shows it live, so the poll is faster and also fetches the partial reply."""
         watched = self._watched.get(task) or self._watched.setdefault(task, Watched())
         watched.watchers += 1
         watched.viewers += viewer

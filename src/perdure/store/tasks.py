@@ -1,4 +1,4 @@
-"""The statements on tasks and their logs."""
+"""The SQL for tasks and their logs."""
 
 from collections.abc import Sequence
 from itertools import starmap
@@ -18,7 +18,7 @@ COLUMNS = (
 # Tasks that no worker holds and that have work to do: now, or once their time has come. See `claims.py`.
 DUE = "ready_at <= changed_at AND worker IS NULL"
 ASLEEP = "ready_at > changed_at AND worker IS NULL"
-_WHOLE = 2**62
+_END_OF_LOG = 2**62
 
 
 class NewTask(Struct):
@@ -26,12 +26,12 @@ class NewTask(Struct):
     index: Index
     key: str | None
     events: Sequence[StoredEvent]
-    format: int  # the store's, as the process that made the task last saw it
+    format: int  # the store's format, as the process that made the task last saw it
     riders: Sequence[Rider] = ()
 
 
 class Mark(NamedTuple):
-    """How far a task has come."""
+    """A task's position: the end of its log, its fencing epoch, its status and the worker that holds it."""
 
     seq: int
     epoch: int
@@ -77,7 +77,7 @@ def _create(connection: Connection, task: NewTask) -> str | None:
         "changed_at": task.events[-1].at,
         "is_unreported": row.relation == "child",
     }
-    # Format 1 lacks this column. The lock keeps the upgrade from coming between the look and the insert.
+    # Format 1 lacks this column. The lock keeps the upgrade from coming between this read and the insert.
     if (format := task.format) > 1 or (
         format := connection.run("SELECT version FROM perdure_meta FOR UPDATE")[0][0]
     ) > 1:
@@ -97,7 +97,7 @@ def _create(connection: Connection, task: NewTask) -> str | None:
 
 
 def append(connection: Connection, appends: Sequence[Append]) -> list[bool]:
-    firsts = {each.task: each for each in reversed(appends)}  # of two for one task, at most one can hold
+    firsts = {each.task: each for each in reversed(appends)}  # of two appends to one task, at most one can apply
     if not any(each.riders for each in appends):
         applied = connection.append(list(firsts.values()))
     else:  # a rider that raises fails the whole group, whose appends the writer then tries one by one
@@ -125,7 +125,7 @@ def get(connection: Connection, task: str, *, lock: bool = False) -> Row | None:
     return found[0] if found else None
 
 
-def events(connection: Connection, task: str, after: int = 0, last: int = _WHOLE) -> list[StoredEvent]:
+def events(connection: Connection, task: str, after: int = 0, last: int = _END_OF_LOG) -> list[StoredEvent]:
     rows = connection.run(
         f"SELECT {EVENT_COLUMNS} FROM perdure_events WHERE task = ? AND seq > ? AND seq <= ? ORDER BY seq",
         *(task, after, last),
@@ -152,7 +152,7 @@ def starting_with(connection: Connection, prefix: str, user: str | None) -> list
 
 
 def newest(connection: Connection, only: Filter, limit: int) -> list[Row]:
-    if len(only.statuses) > 1:  # each status has its own run of the index
+    if len(only.statuses) > 1:  # the index is in order only within one status, so query each alone
         parts = (msgspec.structs.replace(only, statuses=[status]) for status in set(only.statuses))
         rows = [row for part in parts for row in newest(connection, part, limit)]
         return sorted(rows, key=lambda row: (row.created_at, row.id), reverse=True)[:limit]
@@ -178,7 +178,7 @@ def marks(connection: Connection, tasks: list[str]) -> dict[str, Mark]:
 
 
 def expired(connection: Connection, now: float, limit: int) -> list[str]:
-    """A worker minds the time limit of a task that it holds, but not the deadlines of its requests."""
+    """Tasks past a deadline. A worker enforces the time limit of a task that it holds, but not request deadlines."""
     rows = connection.run(
         "SELECT id FROM perdure_tasks WHERE expires_at <= ? AND (worker IS NULL OR asking) ORDER BY expires_at LIMIT ?",
         *(now, limit),

@@ -1,4 +1,4 @@
-"""The statements on workers, and on what they hold."""
+"""The SQL for workers, and for the tasks that they hold."""
 
 import msgspec
 from msgspec import Struct
@@ -44,19 +44,19 @@ def remove(connection: Connection, worker: str) -> None:
 
 
 def touch(connection: Connection) -> None:
-    """A write that changes nothing: it returns only while others can write too."""
+    """A write that changes nothing: if it succeeds, other workers can write their heartbeats too."""
     connection.run("DELETE FROM perdure_workers WHERE id = ''")
 
 
 def has_chores(connection: Connection, now: float) -> bool:
-    """One cheap question for all the sweeps, since the answer is nearly always no."""
+    """Whether any upkeep sweep has work to do. One query covers them all, since the answer is nearly always no."""
     places = [f"perdure_tasks WHERE {it}" for it in ("expires_at <= ?", kin.UNREPORTED, kin.CANCELLING)]
     exists = " OR ".join(f"EXISTS (SELECT 1 FROM {it})" for it in (*places, "perdure_schedules WHERE next_at <= ?"))
     return bool(connection.run(f"SELECT {exists}", now, now)[0][0])
 
 
 def load(connection: Connection) -> dict[str, int]:
-    """How many tasks each holder has."""
+    """How many tasks each worker holds."""
     return dict(connection.run("SELECT worker, count(*) FROM perdure_tasks WHERE worker IS NOT NULL GROUP BY worker"))
 
 
