@@ -4,9 +4,10 @@ import asyncio
 import itertools
 from contextlib import suppress
 
+import msgspec
 import pytest
 
-from perdure import Agent, ToolError, tool
+from perdure import Agent, ConfigError, ToolError, tool
 from perdure.ports import Content, Data, EngineState, UserMessage
 from perdure.testing import Call
 
@@ -241,6 +242,73 @@ async def test_nothing_that_the_code_leaves_behind_outlives_the_task(world):
     task = await start(world, agent_of(code, tools=[slow], delegates=[helper]))
     assert await task.result() == 2 and world.loop.time() > 50
     assert outcomes(done := await task.show()) == ["FAILED", "SUCCEEDED", "SUCCEEDED"] and not done["requests"]
+
+
+@simulated
+async def test_code_that_an_earlier_run_left_behind_can_take_no_step(world):
+    async def code(run):
+        async def later():
+            await asyncio.sleep(5)
+            await run.call("pay", {"key": "late"})
+
+        if run.prompt.text == "go":
+            left.append(asyncio.create_task(later()))
+        await run.call("slow", {"seconds": 1 if run.prompt.text == "go" else 10})
+
+    office, left = Office(), []
+    task = await start(world, agent_of(code, tools=[slow, *office.tools]))
+    await task.send("more")
+    assert (await task.wait())["status"] == "COMPLETED" and left[0].cancelled() and not office.effects
+
+
+@simulated
+async def test_a_step_with_several_children_ends_with_the_last_of_them_in_a_replay_too(world):
+    async def code(run):
+        async def noting(name, step):
+            await step
+            order.append(name)
+
+        orders.append(order := [])
+        children = run.delegate(("late", "go"), ("early", "go"))
+        steps = {"children": children, **{str(n): run.call("slow", {"seconds": n}) for n in (5, 20)}}
+        await asyncio.gather(*itertools.starmap(noting, steps.items()))
+        await run.sleep("1m")
+
+    orders, delays = [], {"late": 10, "early": 1}
+    helpers = [scripted(Call("slow", seconds=n), "ok", name=name, tools=[slow]) for name, n in delays.items()]
+    await (await start(world, agent_of(code, tools=[slow], delegates=helpers))).result()
+    assert orders == [["5", "children", "20"]] * 2
+
+
+@simulated
+async def test_only_save_changes_the_state(world):
+    async def code(run):
+        run.state.names[1] = "not saved"
+        return run.state.names
+
+    assert await (await start(world, agent_of(code))).result() == {}
+
+
+@pytest.mark.parametrize("state", [dict, Tally(), msgspec.defstruct("Bare", [("count", int)], bases=(EngineState,))])
+def test_a_state_that_cannot_be_made_is_refused_with_the_agent(state):
+    (engine := Code(print)).state = state
+    with pytest.raises(ConfigError, match="EngineState"):
+        Agent("a", engine=engine)
+
+
+@pytest.mark.parametrize(("count", "status"), [(1000, "COMPLETED"), (1001, "FAILED")])
+@simulated
+async def test_a_thousand_steps_may_be_under_way(world, count, status):
+    async def code(run):
+        steps = []
+        try:
+            steps += (run.call("slow", {"seconds": n / 1000}) for n in range(count))
+            await asyncio.gather(*steps)
+        finally:
+            [step.close() for step in steps[: 1000 * (count > 1000)]]
+
+    done = await (await start(world, agent_of(code, tools=[slow]))).wait()
+    assert done["status"] == status and ("1,000 steps" in (done["error"] or "")) == (status == "FAILED")
 
 
 def tangle(seed, kills):

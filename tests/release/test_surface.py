@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import typer
-from typing_extensions import is_typeddict
+from typing_extensions import is_protocol, is_typeddict
 
 from perdure import PerdureError, Runtime, Task, TaskContext, tool
 from perdure.cli.program import program
@@ -78,7 +78,7 @@ def described(name, value):
     elif inspect.isclass(value):
         yield from members(name, value)
         yield from (f"python {name} < {it.__name__}" for it in value.__bases__ if issubclass(it, Exception))
-        value = None if issubclass(value, MADE_BY_US) else value.__init__
+        value = None if issubclass(value, MADE_BY_US) or is_protocol(value) else value.__init__
     if inspect.isfunction(value):
         given = [it for it in inspect.signature(value).parameters.values() if not re.match("_|self$", it.name)]
         for place, it in enumerate(given, 1):
@@ -90,6 +90,8 @@ def members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("perdure")]
     attributes = re.findall(r"self\.(\w+)(?:: \w+)? = ", "".join(map(inspect.getsource, ours)))
     hidden = () if name.split(".")[1][0].isupper() or ".ports." in name else DRIVEN
+    if kind is Tool:  # the rest of it is how the runtime drives a tool
+        hidden = {*attributes, *vars(kind)} - {"name", "spec", "function", "reconcile", "from_schema"}
     for member in {*attributes, *(member for base in ours for member in vars(base))}:
         if not member.startswith("_") and member not in hidden:
             yield from described(f"{name}.{member}", getattr(kind, member, None))

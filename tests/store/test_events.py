@@ -165,6 +165,7 @@ async def test_a_task_with_an_event_from_a_newer_release_is_left_to_others(db, e
         ("config", {"max_context_tokens": 0}, "max_context_tokens"),
         ("config", {"timeout": -1}, "timeout"),
         ("relation", "child", "parent"),
+        ("parent", "MISSING", "parent"),
         ("parent", "ITSELF", "parent"),
         ("key", "a\nb", "The key"),
         ("worker", "w\0", "The worker"),
@@ -175,7 +176,8 @@ async def test_import_refuses_what_submit_would(db, tmp_path, place, value, caus
     async with Runtime([agent := scripted("done")], db=tmp_path / "other.db", worker=False) as other:
         await (await other.submit(agent, "go")).export(file := tmp_path / "task.json")
     [log] = (exported := json.loads(file.read_text()))["logs"]
-    changes = {"parent": log["id"], "relation": "child"} if value == "ITSELF" else {place: value}
+    kin = {"ITSELF": {"parent": log["id"], "relation": "child"}, "MISSING": {"parent": "a" * 12, "relation": "fork"}}
+    changes = kin[value] if place == "parent" else {place: value}
     (log if place in log else log["events"][0]["event"]).update(changes)
     file.write_text(json.dumps(exported))
     async with Runtime([agent], db=db) as runtime:

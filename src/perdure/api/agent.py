@@ -5,6 +5,8 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
+from msgspec.structs import fields
+
 from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
@@ -17,7 +19,7 @@ from perdure.engines.orchestrator.offer import RESERVED
 from perdure.engines.programs.engine import Program
 from perdure.models.names import named
 from perdure.models.protocol import Model
-from perdure.ports import Engine
+from perdure.ports import Engine, EngineState
 from perdure.service.definition import MAX_DEPTH, Definition
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
@@ -115,6 +117,9 @@ def _as_engine(engine: object) -> Engine:
     if engine is None:
         return Orchestrator()
     if isinstance(engine, Engine) and not isinstance(engine, type):
+        state = getattr(engine, "state", EngineState)
+        if not (isinstance(state, type) and issubclass(state, EngineState)) or any(it.required for it in fields(state)):
+            raise ConfigError(f"The engine's state is {state!r:.100}. Give a subclass of EngineState, with defaults.")
         return engine
     if inspect.iscoroutinefunction(engine):
         return Function(engine)

@@ -14,7 +14,7 @@ from perdure.core.content import Content, Data, Part
 CONTENT_FIELDS = frozenset(
     {
         *("prompt", "text", "output", "result", "error", "arguments", "options", "cause", "why", "summary", "data"),
-        *("goal", "steps", "criteria", "instructions"),
+        *("goal", "steps", "criteria", "instructions", "reason"),
     }
 )
 # These map names to content.

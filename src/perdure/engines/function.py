@@ -41,8 +41,8 @@ class TaskContext:
     def __init__(self, run: BuiltInRun[FunctionState], tools: Mapping[str, Tool]) -> None:
         self.task_id = run.task_id
         self.prompt: str = run.prompt.text
-        self.checkpoint: Any = copy.deepcopy(run.state.checkpoint)  # the latest that was saved for this prompt
-        self.previous: Any = copy.deepcopy(run.state.previous)  # the last that was saved for the prompt before
+        self.checkpoint: Any = copy.deepcopy(run.own.checkpoint)  # the latest that was saved for this prompt
+        self.previous: Any = copy.deepcopy(run.own.previous)  # the last that was saved for the prompt before
         self._run = run
         self._tools = tools
         self._in_turn = OneAtATime(run)

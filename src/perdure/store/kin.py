@@ -13,7 +13,7 @@ def descendants(connection: Connection, task: str) -> list[str]:
     found, level = [], [task]
     while level:
         rows = connection.run("SELECT id FROM perdure_tasks WHERE parent = ANY(?) AND relation = 'child'", level)
-        found += (level := [child for (child,) in rows])
+        found += (level := [child for (child,) in rows if child != task])  # imported tasks could form a ring
     return found
 
 

@@ -128,9 +128,9 @@ async def run_agent(
     prompt, capabilities = run.prompt.text, [_Journaled(run, tools), *options.get("capabilities", ())]
     with agent.parallel_tool_call_execution_mode("sequential"):
         result = await agent.run(
-            prompt, message_history=list(_earlier_messages(run.state)), **{**options, "capabilities": capabilities}
+            prompt, message_history=list(_earlier_messages(run.own)), **{**options, "capabilities": capabilities}
         )
-    run.report(run.state.noting(ModelMessagesTypeAdapter.dump_python(result.new_messages(), mode="json")))
+    run.report(run.own.noting(ModelMessagesTypeAdapter.dump_python(result.new_messages(), mode="json")))
     return as_result(result.output)
 
 

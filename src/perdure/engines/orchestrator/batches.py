@@ -30,7 +30,7 @@ class _Ready(NamedTuple):
 
 async def run_batch(run: BuiltInRun[LoopState], offer: Offer) -> None:
     """Give every call of the latest turn its result."""
-    for position in range(len(run.state.batch)):
+    for position in range(len(run.own.batch)):
         task = run.task
         operation = batch_of(task)[position]
         if operation.status not in OPEN:

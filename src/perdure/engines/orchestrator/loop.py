@@ -32,8 +32,8 @@ class Orchestrator:
             await run.decide(partial(_between_turns, run.now(), offers))
             if run.task.waits.open_requests:
                 continue
-            if run.state.answer is not None:
-                return run.state.answer
+            if run.own.answer is not None:
+                return run.own.answer
             modes.check(run.task)
             circles.check(run.task, offers.polling)
             await _take_turn(run, offers)

@@ -47,7 +47,7 @@ class _ClaudeTalk(Talk):
         self._counted: set[str] = set()
         self._model = ""
         # A follow-up's copy of a session begins with the totals of the original.
-        self._spent = Usage(*run.state.spent) if self.session else Usage()
+        self._spent = Usage(*run.own.spent) if self.session else Usage()
 
     @property
     def has_background_work(self) -> bool:

@@ -40,8 +40,8 @@ class Program:
         await run.wait_for_people()
         calls = run.reported_calls()
         calls.cut_off("its program was lost", ended=False)
-        await run.decide(lambda task: _events_before_start(task, run.state))
-        if (answer := run.state.answer) is None:
+        await run.decide(lambda task: _events_before_start(task, run.own))
+        if (answer := run.own.answer) is None:
             run.check_budget()
             async with run.supervising():
                 answer = await self._talk(run).converse()
@@ -49,7 +49,7 @@ class Program:
                 run.report(e.EngineNoted({"answer": answer}, position=run.task.journal.total))
                 await calls.commit()
         await run.wait_for_people()
-        if _has_unread_message(run.task, run.state):
+        if _has_unread_message(run.task, run.own):
             await run.stop()
         return answer
 

@@ -53,9 +53,9 @@ class Talk(ABC):
         self.options = run.task.settings.engine_options
         self.calls = run.reported_calls()
         # If the program never confirmed a message, its session may not exist and has done nothing: start a new one.
-        self.session: str | None = run.state.session if run.state.told else None
-        self.is_inherited = self.session is not None and run.state.owner != run.task.id
-        self.told: int = run.state.told
+        self.session: str | None = run.own.session if run.own.told else None
+        self.is_inherited = self.session is not None and run.own.owner != run.task.id
+        self.told: int = run.own.told
         self._has_spoken = False
         self._input_closed_at = math.inf
         self._spawned: set[asyncio.Task[None]] = set()
@@ -142,7 +142,7 @@ class Talk(ABC):
 
     def confirm_receipt(self) -> None:
         """Record that the program has received every message that it was sent."""
-        if self.run.state.told != self.told:
+        if self.run.own.told != self.told:
             self.run.report(e.EngineNoted({"told": self.told}))
 
     def record_session(self) -> None:

@@ -39,6 +39,11 @@ class BuiltInRun(Run[S]):
         return self._hold.state
 
     @property
+    def own(self) -> S:
+        """The engine's state itself, where `state` gives a copy."""
+        return self.task.work and self.task.work.engine  # type: ignore[return-value]
+
+    @property
     def folder(self) -> Path:
         return self._hold.folder
 
@@ -153,13 +158,12 @@ class BuiltInRun(Run[S]):
         ):
             hold.add(e.StepsReplaced({operation.id: None}))  # so that a retry makes the call, and does not replay it
             raise TaskFailed("runtime_error", f"{operation.tool} failed: {error}")
-        untaken = self._begun.untaken() if self._begun is not None and error is None else ()
+        untaken = self._begun.untaken.values() if self._begun is not None and error is None else ()
         if step := next((it for it in untaken if not (it.key or it.parent or it.is_void)), None):
             raise diverged("returned", hold.state.operation(step.operation))
 
     def close(self) -> None:
-        if self._begun is not None:
-            self._begun.close()
+        self._is_over = True
 
 
 def _reports(events: Iterable[e.Event]) -> Iterator[e.Event]:

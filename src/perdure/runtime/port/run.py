@@ -1,6 +1,7 @@
 """The public port: what an engine is, and what it may do with a task. docs/ports.md describes both."""
 
 import asyncio
+import copy
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
@@ -57,10 +58,11 @@ class Run(Generic[S]):
     def __init__(self, hold: Hold) -> None:
         self._hold = hold
         self._begun: Replay | None = None
+        self._is_over = False  # code that outlives its run must not act in the next one
         self._failed: dict[ToolError, str] = {}  # the errors that steps raised, each with its operation
         self.task_id = hold.state.id
         self.instructions = hold.state.settings.instructions
-        self.options: Mapping[str, Any] = hold.state.settings.engine_options
+        self.options = hold.state.settings.engine_options
 
     @property
     def prompt(self) -> Content:
@@ -76,18 +78,18 @@ class Run(Generic[S]):
 
     @property
     def state(self) -> S:
-        """The engine's own state. Only `save` changes it for good."""
+        """A copy of the engine's own state. `save` changes it."""
         work = self._hold.state.work
-        assert work is not None
-        return work.engine  # type: ignore[no-any-return]
+        return copy.deepcopy(work and work.engine)  # type: ignore[return-value]
 
     async def save(self, **fields: Any) -> None:
         """Set fields of the state, as a checkpoint: a later run starts with them, and replays no step from before."""
         values, replay = _as_values(type(self.state), fields), self._replay()
+        await self._end_if_over()
         async with Activity(hold := self._hold):
             if hold.must_stop():
                 raise Stopped
-            hold.add(e.EngineNoted(values, hold.state.journal.total, tuple(it.operation for it in replay.untaken())))
+            hold.add(e.EngineNoted(values, hold.state.journal.total, tuple(replay.untaken)))
             await hold.log.commit()
 
     async def tools(self) -> Mapping[str, Tool]:
@@ -131,7 +133,7 @@ class Run(Generic[S]):
     def delegate(self, *jobs: tuple[str, str], key: str | None = None) -> Coroutine[Any, Any, list[Content]]:
         """Run a child task for each agent and prompt, side by side. Raises ToolError for the first that fails."""
 
-        async def work(operations: list[str]) -> None:
+        async def work(operations: Sequence[str]) -> None:
             await delegation.delegate(
                 self._hold, [delegation.Job(it, *job) for it, job in zip(operations, jobs, strict=True)]
             )
@@ -214,49 +216,51 @@ class Run(Generic[S]):
         self,
         calls: Sequence[tuple[str, object]],
         key: str | None,
-        work: Callable[[list[str]], Awaitable[None]],
+        work: Callable[[Sequence[str]], Awaitable[None]],
         read: Callable[[list[Content]], T],
     ) -> Coroutine[Any, Any, T]:
         """Take an operation for each call now. Awaiting does `work`, unless the log has their results already."""
         hold, names = self._hold, None
         texts = [(tool, as_json(arguments, f"The arguments of {tool}")) for tool, arguments in calls]
-        keys = [key] if len(calls) == 1 else [key and f"{key} {place}" for place in range(len(calls))]
-        if hold.must_stop():
+        if hold.must_stop() and not self._is_over:
             hold.halt()  # for good, or a later step could take this one's place in the order
-        else:
+        elif not self._is_over:
             try:
-                names = [self._replay().take(*call, each) for call, each in zip(texts, keys, strict=True)]
+                names = self._replay().take(texts, key)
             except TaskFailed as divergence:
                 hold.halt(divergence)
         return self._finish_steps(names, work, read)
 
     async def _finish_steps(
-        self, names: list[str] | None, work: Callable[[list[str]], Awaitable[None]], read: Callable[[list[Content]], T]
+        self,
+        names: Sequence[str] | None,
+        work: Callable[[Sequence[str]], Awaitable[None]],
+        read: Callable[[list[Content]], T],
     ) -> T:
         hold = self._hold
+        await self._end_if_over()
         async with Activity(hold, names[0] if names else None):
             if names is None:
                 raise Stopped
-            replay = self._replay()
+            order = self._replay().order
             try:
                 if any(hold.state.is_pending(hold.state.operation(name)) for name in names):
                     await work(names)
-                    hold.notify()
                 told = [hold.state.operation(name).told for name in names]
-                if names:
-                    replay.ended(names[-1])
-                    await hold.log.commit()
-                    for name in names[:-1]:
-                        replay.leave(name)
-                    await replay.turn_of(names[-1])
+                await hold.log.commit()
+                await order.turn_of(names)
             except asyncio.CancelledError:
                 if not hold.is_unwinding:  # the code has given up on it, as `wait_for` does, and may ask again
                     hold.add(*abandoning(hold.state, names, "the code that made the call cancelled it"))
                 raise
             finally:
-                for name in names:
-                    replay.leave(name)
+                order.leave(names)
         return read(list(map(self._output_of, told)))
+
+    async def _end_if_over(self) -> None:
+        if self._is_over:
+            await asyncio.sleep(0)
+            raise asyncio.CancelledError
 
     def _output_of(self, told: e.ToolCallFinished | None) -> Content:
         """What the code was told the first time, whatever has been found out since."""

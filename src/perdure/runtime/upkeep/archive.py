@@ -157,10 +157,11 @@ def _check(log: _Log, state: State, events: list[StoredEvent], places: dict[str,
     for setting, label in {"The user": state.user, "The key": log.key, "The worker": log.worker}.items():
         if checks.label(label, setting) != label:
             raise ConfigError(f"{setting} is {label!r:.100}, with space at one end.")
-    is_related = (
-        state.parent is not None and re.fullmatch(_ID, state.parent) and places.get(state.parent, -1) < places[log.id]
-    )
-    if (state.parent, state.relation) != (None, None) and not (is_related and state.relation):
+    # Only a child's parent may be missing from the file.
+    place = places.get(state.parent or "", -1 if state.relation == "child" else len(places))
+    if (state.parent or state.relation) and not (
+        state.relation and re.fullmatch(_ID, state.parent or "") and place < places[log.id]
+    ):
         raise ConfigError(f"Its parent is {state.parent!r:.100}, which is no task that comes before it.")
     for stored in events:
         codec.check_nesting(stored.data)

@@ -1,0 +1,111 @@
+"""Gives an engine's code the results of its steps in the order in which the log has them.
+
+Code that has several steps under way may depend on the order in which they end. So a result is held back until the
+code has taken every step that began before it ended, and has had every result that came before it. That holds for the
+first run too, where it only spaces out results that come together, so that a replay sees the same.
+"""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from perdure.core.steps import Step
+from perdure.runtime.hold import SETTLING_PASSES, Hold
+from perdure.runtime.log.task_log import Stopped
+
+PATIENCE_S = 2  # for code to take a step that the log has, before later results go ahead without it
+
+_Moment = tuple[str, bool]  # an operation, and whether this is its end or its beginning
+
+
+class Order:
+    """A step here is a list of operations, since one delegation may have several. It ends with the last of them."""
+
+    def __init__(self, hold: Hold, recorded: Iterable[Step]) -> None:
+        self.under_way: dict[str, Sequence[str]] = {}  # the steps that the code has taken and not left, by operation
+        self._hold = hold
+        moments = []
+        for step in recorded:
+            moments += [(step.began, (step.operation, False))] if step.began else []
+            moments += [(step.ended, (step.operation, True))] if step.ended and self._is_over([step.operation]) else []
+        # What is yet to happen, each end with the future of the code that is waiting for it.
+        self._queue: OrderedDict[_Moment, asyncio.Future[None] | None] = OrderedDict.fromkeys(
+            moment for _, moment in sorted(moments)
+        )
+        self._is_settling = False
+        self._impatience: asyncio.TimerHandle | None = None
+
+    def begin(self, step: Sequence[str]) -> None:
+        self.under_way |= dict.fromkeys(step, step)
+        ends = [it for it in self._queue if it[1] and it[0] in step] if len(step) > 1 else []
+        self._pass(*((name, False) for name in step), *(ends[:-1] if len(ends) == len(step) else ends))
+
+    async def turn_of(self, step: Sequence[str]) -> None:
+        """Return when the code may have this step's result, which is in the store by now."""
+        if len(self.under_way) > len(step) or self._queue:
+            if not any((name, True) in self._queue for name in step):
+                self._enqueue_ends(step)
+            end = next(((name, True) for name in step if (name, True) in self._queue), None)
+            if end is not None and (self._is_settling or next(iter(self._queue)) != end):
+                turn = self._queue[end] = asyncio.get_running_loop().create_future()
+                self._advance()
+                await self._hold.until(self._hold.must_stop, turn)
+                if not turn.done():
+                    raise Stopped
+
+    def leave(self, step: Sequence[str]) -> None:
+        """The code has the step's result, or has given the step up."""
+        for name in step:
+            del self.under_way[name]
+        if self.under_way and not self._is_settling:  # what the code does about this result comes before the next one
+            self._is_settling = True
+            self._settle(SETTLING_PASSES)
+        self._pass(*((name, True) for name in step))
+
+    def _is_over(self, step: Sequence[str]) -> bool:
+        state = self._hold.state
+        return not any(state.is_pending(state.operation(name)) for name in step)
+
+    def _enqueue_ends(self, last: Sequence[str]) -> None:
+        """Queue the steps under way that have ended, up to this one. Later ones may not be committed yet."""
+        ends: dict[Sequence[str], tuple[int, str]] = {}
+        unseen = len(self.under_way)
+        for each in reversed(self._hold.state.steps.recorded):
+            if (step := self.under_way.get(each.operation)) is not None:
+                if each.ended:
+                    ends[step] = max(ends.get(step, (0, "")), (each.ended, each.operation))
+                if not (unseen := unseen - 1):
+                    break
+        for step, end in sorted(ends.items(), key=lambda item: item[1]) if last in ends else ():
+            if end <= ends[last] and (end[1], True) not in self._queue and self._is_over(step):
+                self._queue[end[1], True] = None
+
+    def _settle(self, passes: int) -> None:
+        if passes:
+            asyncio.get_running_loop().call_soon(self._settle, passes - 1)
+        else:
+            self._is_settling = False
+            self._advance()
+
+    def _pass(self, *moments: _Moment) -> None:
+        if passed := [moment for moment in moments if moment in self._queue]:
+            for moment in passed:
+                del self._queue[moment]
+            if self._impatience is not None:
+                self._impatience.cancel()
+                self._impatience = None
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._queue and not self._is_settling:
+            turn = next(iter(self._queue.values()))
+            if turn is not None and not turn.done():
+                turn.set_result(None)
+            elif turn is None and self.under_way and self._impatience is None:
+                self._impatience = asyncio.get_running_loop().call_later(PATIENCE_S, self._go_ahead)
+
+    def _go_ahead(self) -> None:
+        self._impatience = None
+        if any(self._queue.values()):
+            self._pass(*takewhile(lambda moment: self._queue[moment] is None, self._queue))
