@@ -104,6 +104,7 @@ function seeded(seed) {
 }
 
 test("after a check it agrees with the server, whatever was lost, doubled, late or reordered", async () => {
+  let compared = 0;
   for (let seed = 1; seed <= 400; seed++) {
     const [random, world] = [seeded(seed * 7919), await new World().opened()];
     const { machine, wire } = world;
@@ -124,6 +125,7 @@ test("after a check it agrees with the server, whatever was lost, doubled, late 
       if (!random(4)) await turn();
       const live = machine.draft?.id === world.stream?.id && world.stream?.points.join("");
       assert.ok(!live || live.startsWith(machine.draft.text), `seed ${seed}: wrong text`);
+      if (live && machine.draft.text) compared++;
       if (step % 20) continue;
       await machine.requestRuntimeCheck(pick(CHECK_REASONS));
       await world.settle();
@@ -133,6 +135,7 @@ test("after a check it agrees with the server, whatever was lost, doubled, late 
       assert.equal(machine.derived.runState, classify({ ...world.check(), isStreaming: !!world.stream }));
     }
   }
+  assert.ok(compared > 1000, `live text was compared only ${compared} times`);
 });
 
 test("the classifier", () => {

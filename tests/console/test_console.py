@@ -1,5 +1,6 @@
 """The console in a real browser."""
 
+import re
 import subprocess
 import threading
 from pathlib import Path
@@ -55,9 +56,14 @@ def in_halves(model, first="One 🙂 汉字", second=" and two."):
 
 
 def test_the_state_machine():
-    command = [program("node", "install Node.js"), "--test", Path(__file__).with_name("machine.test.js")]
+    """Every test that the file declares is reported as passed. TAP puts SKIP or TODO after the name of any other."""
+    file = Path(__file__).with_name("machine.test.js")
+    declared = re.findall(r'\btest(?:\.\w+)?\(\s*"(.+?)",', file.read_text())
+    command = [program("node", "install Node.js"), "--test", "--test-reporter=tap", file]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and "pass 5" in done.stdout, done.stdout[:3000]
+    reported = re.findall(r"^ *(ok|not ok) \d+ - (.*)$", done.stdout, re.MULTILINE)
+    assert declared and reported == [("ok", name) for name in declared], done.stdout[:3000]
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr
 
 
 def test_start_a_task_approve_its_plan_in_the_inbox_and_watch_it_finish(perdure, visit):
@@ -182,7 +188,7 @@ def test_a_task_of_10000_events_opens_on_its_latest_and_pages_back(perdure, visi
     page = visit(perdure.serve(), f"/tasks/{task['id']}")
     expect(page.get_by_text("The end")).to_be_in_viewport()
     count = page.locator(".call").count()
-    assert task["seq"] > 10_000 and count <= 100
+    assert task["seq"] > 10_000 and 0 < count <= 100
     press(page, "Show earlier")
     expect(page.locator(".call")).to_have_count(count + 100)
 
