@@ -14,8 +14,9 @@ from perdure.runtime.calls import admission
 from perdure.store import claims, sqlite, tasks
 from perdure.testing import Call
 
-from support.promises import Obstinate, Office, check_log, check_requests
-from support.running import log_of, requests_to
+from support.programs import eventually
+from support.promises import Obstinate, Office, check_effects, check_log, check_requests
+from support.running import log_of, requests_to, start
 from support.simulation import START, World
 
 SEEDS = range(int(os.environ.get("PERDURE_SEEDS", 25)))
@@ -101,20 +102,9 @@ def simulate(seed):
     trial = Trial(seed)
     logs = trial.world.run(trial.run(), limit_s=900)
     assert not trial.trespasses, "a worker wrote to a task that it did not hold"
-    for (
-        task,
-        log,
-    ) in logs.items():  # a follow-up makes its parent's unknown call, and then has the script from its start
-        inherited = {it["operation"] for it in log if it.get("about") and not it["about"].startswith(task)}
-        for call in (
-            call
-            for it in log
-            for call in it.get("calls", ())
-            if call["operation"] in inherited & {*trial.office.starts}
-        ):
-            trial.office.effects[task, f"{call['tool']} {call['arguments'][-3]}"] -= 1
-    assert not trial.office.repeated(), "a side effect was repeated"
-    check_requests(requests_to(trial.agent))
+    check_effects(trial.office, logs)
+    check_requests(requests_to(trial.agent), ran=trial.office.starts)
+    check_requests(requests_to(trial.boss))
     assert sum(log[0]["prompt"] == "scheduled" for log in logs.values()) == 1
     for task, log in logs.items():
         check_log(log)
@@ -153,3 +143,32 @@ def test_it_catches_a_runtime_without_the_guard_on_unknown_calls(monkeypatch):
     monkeypatch.setattr(admission, "_guard", lambda *arguments: None)
     with pytest.raises(AssertionError, match="was repeated"):
         list(map(simulate, range(25)))
+
+
+def follow_up_to_a_cancelled_payment(has_acted):
+    """The follow-up's model asks for the UNKNOWN payment again, and then for all of its script."""
+
+    async def main():
+        task = await start(world, agent)
+        await eventually(lambda: office.effects[task.id, "pay 1"] if has_acted else f"{task.id}-op3" in office.starts)
+        await task.cancel()
+        follow_up = await task.send("go on")
+        assert (await office.see_through(follow_up))["result"] == "done"
+        return {each.id: await log_of(each) for each in (task, follow_up)}
+
+    world, office = World(0), Office(lambda: 1)
+    agent = Agent("a", model=Obstinate(SCRIPT), tools=office.tools)
+    check_effects(office, logs := world.run(main()))
+    return [office.effects[task, "pay 1"] for task in logs]
+
+
+@pytest.mark.parametrize(("has_acted", "payments"), [(True, [1, 1]), (False, [0, 2])])
+def test_a_follow_up_makes_an_unknown_payment_only_if_it_did_not_happen(has_acted, payments):
+    assert follow_up_to_a_cancelled_payment(has_acted) == payments
+
+
+@pytest.mark.parametrize("missing", ["_guard", "_answered_by"], ids=["nobody is asked", "the verdict is ignored"])
+def test_it_catches_a_repeat_in_a_follow_up(monkeypatch, missing):
+    monkeypatch.setattr(admission, missing, lambda *arguments: None)
+    with pytest.raises(AssertionError, match="was repeated"):
+        follow_up_to_a_cancelled_payment(has_acted=True)

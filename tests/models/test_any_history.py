@@ -14,7 +14,7 @@ from perdure.runtime.calls.replies import request_for
 from perdure.runtime.log import history
 
 from support.model_server import FORMATS
-from support.promises import Office
+from support.promises import Office, check_requests
 from support.running import Recording, requests_to
 from support.simulation import World
 
@@ -73,6 +73,7 @@ def requests_of_a_troubled_task(seed):
 @pytest.mark.parametrize("seed", range(12))
 async def test_every_request_is_valid(seed, model):
     requests = await asyncio.to_thread(requests_of_a_troubled_task, seed)
+    check_requests(requests)  # all of them, where the wire formats get a sample
     for wire in FORMATS:
         client = model.model(wire)
         for request in [*random.Random(seed).sample(requests, min(len(requests), 12)), requests[-1]]:

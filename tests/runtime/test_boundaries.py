@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from contextlib import suppress
 
 import pydantic_ai
@@ -72,8 +73,10 @@ def on_pydantic_ai(office):
 
     def theirs(ours):
         async def call(key: str) -> str:
-            [(task,)] = office.world.connection.run("SELECT id FROM perdure_tasks")
-            return await ours(key, ctx=ToolContext(task, "", 1, None))
+            rows = office.world.connection.run("SELECT task, data FROM perdure_events ORDER BY seq")
+            added = [(task, json.loads(data).get("call", {})) for task, data in rows]
+            task, operation = [(task, it["operation"]) for task, it in added if it.get("tool") == ours.name][-1]
+            return await ours(key, ctx=ToolContext(task, operation, 1, None))
 
         return pydantic_ai.Tool(call, name=ours.name, requires_approval=ours.name == "refund")
 
@@ -113,7 +116,8 @@ def stopped_at(make_agent, boundary):
         return None
     assert not office.repeated() and stored() >= at_death["stored"]
     assert len(tasks) == (4 if make_agent is with_children else 1)
-    check_requests(request for it in agent._definition.family() if it.model for request in it.model.requests)
+    if make_agent is not on_pydantic_ai:  # which builds its own requests
+        check_requests((each for it in agent._definition.family() for each in it.model.requests), ran=office.starts)
     for task in tasks:
         check_log(task["events"])
         kept = task["events"][: sum(name == task["id"] for name, _, _ in at_death["stored"])]
@@ -122,8 +126,10 @@ def stopped_at(make_agent, boundary):
             assert all(number is None or number >= recorded for number in asked_of(agent, office)[at_death["asked"] :])
         for event in kept:
             if event["type"] == "tool_call_finished":
-                assert all(start < at_death["time"] for start in office.starts[event["operation"]])
+                assert all(start < at_death["time"] for start in office.starts.get(event["operation"], ()))
         for operation in task["operations"]:
+            if operation["tool"] in ("look", "put", "pay", "refund") and operation["status"] == "SUCCEEDED":
+                assert operation["id"] in office.starts
             if operation["tool"] in ("pay", "refund") and operation["status"] == "SUCCEEDED":
                 assert office.effects[task["id"], f"{operation['tool']} {operation['arguments'][-3]}"] == 1
             assert operation["status"] not in ("RUNNING", "NOT_STARTED")
