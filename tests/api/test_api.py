@@ -34,7 +34,7 @@ from support.running import scripted
     ],
 )
 def test_a_setting_out_of_range_is_refused_by_name(setting, value):
-    with pytest.raises(ConfigError, match=setting):
+    with pytest.raises(ConfigError, match=rf"\b{setting}\b"):
         Agent("a", **{setting: value})
 
 

@@ -110,7 +110,8 @@ async def test_a_call_that_the_code_gives_up_on_is_unknown_and_its_repeat_is_gua
 
     office = Office(lambda: 10)
     task = await (await start(world, Agent("a", engine=flow, tools=office.tools))).wait()
-    assert (outcomes(task), task["status"]) == (["UNKNOWN", "NOT_STARTED"], "WAITING_USER") and not office.repeated()
+    assert (outcomes(task), task["status"]) == (["UNKNOWN", "NOT_STARTED"], "WAITING_USER")
+    assert office.effects == {(task["id"], "pay 1"): 1}
 
 
 @pytest.mark.parametrize(("error", "named"), [(asyncio.CancelledError(), "CancelledError"), (SystemExit(3), "exit(3)")])

@@ -1,6 +1,7 @@
 """Real Pydantic AI agents, through the real OpenAI SDK."""
 
 import asyncio
+import re
 
 import pydantic_ai
 import pytest
@@ -130,4 +131,5 @@ async def test_a_follow_up_to_a_cancelled_task_hears_what_that_did(sqlite, model
     async with Runtime([Agent("a", engine=PydanticAI(theirs, deps=[]))], db=sqlite) as runtime:
         await (task := await runtime.submit("a", "pay the heron")).wait(), await task.cancel()
         await (await task.send("go on")).result()
-    assert all(text in model.requests[-1].text for text in ("heron", "SUCCEEDED: pay", "71", "go on"))
+    prompt, calls, follow_up = (message["content"] for message in model.requests[-1].body["messages"])
+    assert (prompt, follow_up) == ("pay the heron", "go on") and re.search(r"SUCCEEDED: pay\(.*\b71\b.*\) ->", calls)

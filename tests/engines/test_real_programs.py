@@ -75,6 +75,7 @@ def test_a_cancel_during_a_long_command_leaves_no_process(perdure):
     perdure.model.script(perdure.command(LONG), "done")
     _, task = perdure.worker(), perdure.submit("go", "--yes")
     until(perdure.ledger)
+    assert processes(perdure)
     ended = perdure.json("cancel", task)
     assert (ended["status"], calls(ended), processes(perdure)) == ("CANCELLED", ["UNKNOWN"], [])
     assert not perdure.events(task)[-1]["unconfirmed"]
@@ -84,6 +85,7 @@ def test_after_kill_9_the_session_is_resumed_and_the_command_is_not_run_again(pe
     perdure.model.script(perdure.command(LONG), perdure.command(LONG), "done")
     worker, task = perdure.worker(), perdure.submit("the teapot", "--yes")
     until(perdure.ledger)
+    assert processes(perdure)
     worker.kill()
     until(lambda: not processes(perdure))
     perdure.worker()

@@ -62,7 +62,7 @@ def stats(**counts):
 async def test_claude_code_s_verdict_at_exit_0(playing, sqlite, steps, error):
     task = await run(playing(ClaudeCode, [*steps, EXIT]), sqlite)
     assert (task["reason"], task["result"]) == (("runtime_error", None) if error else (None, "done"))
-    assert (error or "") in (task["error"] or "")
+    assert error in task["error"] if error else task["error"] is None
 
 
 def transcript(size, spelling="tool_use_result", **changes):

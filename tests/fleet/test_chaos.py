@@ -70,6 +70,7 @@ def test_the_promises_hold_under_kills_and_freezes(fleet):
     recoveries = sum(task["recoveries"] for task in tasks)
     assert recoveries >= KILLS // 2
     statuses = dict(Counter(task["status"] for task in tasks))
+    assert statuses.get("COMPLETED"), statuses
     print(
         f"\n{KILLS} kills, {freezes} freezes, {recoveries} recoveries, {len(effects)} effects, none twice: {statuses}"
     )

@@ -46,7 +46,7 @@ def test_a_frozen_worker_is_a_zombie_and_can_do_nothing_when_it_wakes(fleet):
     zombie.send_signal(signal.SIGCONT)
     zombie.terminate()
     assert zombie.wait() == 0 and fleet.json("show", task) == done and fleet.ledger() == ["pay 1"]
-    assert "ERROR" in other.output() and "zombie" in other.output()
+    assert any("ERROR" in line and "it is a zombie" in line for line in other.output().splitlines())
 
 
 @everywhere
@@ -123,7 +123,7 @@ def test_a_database_restart_takes_nothing_from_the_living(perdure):
     [
         (PASSWORD, "wrong-secret", "password authentication failed"),
         (PASSWORD, "wrong@secret", "%40"),
-        ("/postgres", "/nowhere", "nowhere"),
+        ("/postgres", "/nowhere", 'database "nowhere" does not exist'),
         ("127.0.0.1:", "127.0.0.1:x", "port"),
     ],
 )

@@ -94,7 +94,7 @@ async def test_reasoning_that_a_stop_cut_off_is_shown_and_not_sent(wire, model, 
         await task.pause()
         await task.resume()
         assert "pond" in of_type(await at_rest(task), "reply_interrupted")[0]["text"]
-    assert "pond" not in model.requests[-1].text
+    assert len(model.requests) == 2 and "pond" not in model.requests[-1].text
 
 
 @each_wire
@@ -180,7 +180,8 @@ async def test_the_key_reaches_neither_the_store_nor_the_log(model, tmp_path, ca
     task = await run(Agent("a", model=chosen, tools=[tool(lambda: f"key={KEY}", name="leak")]), tmp_path / "s/tasks.db")
     assert "API key" in task["error"]
     stored = b"".join(file.read_bytes() for file in (tmp_path / "s").glob("tasks.db*") if file.is_file())
-    assert b"leak" in stored and KEY.encode() not in stored and b"hunter2" not in stored and KEY not in caplog.text
+    assert b"leak" in stored and KEY.encode() not in stored and b"hunter2" not in stored
+    assert task["id"] in caplog.text and KEY not in caplog.text
 
 
 async def test_the_usual_variables_apply_however_they_are_typed(model, sqlite, monkeypatch):

@@ -114,7 +114,8 @@ async def test_a_huge_result_is_cut_on_arrival_and_can_be_paged_through(sqlite, 
     model.answer = answer
     await run(Agent("a", model=model.model(), tools=[dump], max_context_tokens=8000), sqlite)
     preview, page = (message["content"] for message in model.requests[-1].body["messages"] if message["role"] == "tool")
-    assert dump().startswith(preview.partition("\n[...")[0] + page.partition("\n[Go on")[0])
+    head, more = preview.partition("\n[...")[0], page.partition("\n[Go on")[0]
+    assert head and more and dump().startswith(head + more)
     assert preview.endswith("line 29999") and len(model.requests[-1].raw) < 8000
 
 

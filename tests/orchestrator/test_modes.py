@@ -40,11 +40,19 @@ async def test_a_rejected_plan_cancels_the_task(world):
     assert (await task.reject())["status"] == "CANCELLED"
 
 
-@pytest.mark.parametrize("reply", ["words", Call("propose_plan", goal="g", steps=[]), Call("propose_plan", steps=7)])
+@pytest.mark.parametrize(
+    ("reply", "reason", "told"),
+    [
+        ("words", "plan_failed", "propose_plan"),
+        (Call("propose_plan", goal="g", steps=[]), "loop", "steps"),
+        (Call("propose_plan", steps=7), "loop", "steps: Input should"),
+    ],
+)
 @simulated
-async def test_a_malformed_plan_is_told_to_the_model_within_a_bound(world, reply):
+async def test_a_malformed_plan_is_told_to_the_model_within_a_bound(world, reply, reason, told):
     ended = await (await start(world, agent := scripted(*[reply] * 25, mode="plan"))).wait()
-    assert ended["reason"] in ("plan_failed", "loop") and 2 < len(requests_to(agent)) < 15
+    assert ended["reason"] == reason and 2 < len(requests_to(agent)) < 15
+    assert heard(agent, 1).count(told) > heard(agent, 0).count(told)
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,8 @@ async def test_no_second_attempt_while_a_call_that_timed_out_may_be_alive(sqlite
     act.reconcile(lambda: NOT_HAPPENED)
     async with Runtime([agent := scripted(Call("act"), Call("act"), "done", tools=[act])], db=sqlite) as runtime:
         task = await runtime.submit(agent, "go")
-        async for event in task.events():
-            if event["type"] == "request_opened":
-                break
-        assert runs == [1] and outcomes(await task.show())[0] == "UNKNOWN"
+        [request] = await eventually(runtime.inbox)
+        assert request["kind"] == "unknown_outcome" and runs == [1] and outcomes(await task.show())[0] == "UNKNOWN"
         release.set()
         await task.cancel()
 
@@ -147,7 +145,7 @@ async def test_a_person_may_retry_three_times(world):
             await task.result()
         await task.retry()
     assert (await task.wait())["retries"] == 3
-    with pytest.raises(Refused, match="3"):
+    with pytest.raises(Refused, match="its 3 retries"):
         await task.retry()
     assert (await task.cancel())["status"] == "CANCELLED"
 

@@ -58,7 +58,7 @@ async def test_a_repeat_of_an_unknown_call_waits_for_a_person_however_it_is_spel
     assert request["kind"] == "unknown_outcome" and len(runs) == 1
     await task.resolve(happened=happened)
     assert await task.result() == "done" and len(runs) == count
-    assert "UNKNOWN" not in outcomes(await task.show())
+    assert outcomes(await task.show()) == ["SUCCEEDED" if happened else "FAILED", "SUCCEEDED"]
 
 
 @simulated
@@ -126,7 +126,7 @@ async def test_manual_recovery_waits_in_the_inbox(world):
     await asyncio.sleep(600)
     [request] = await runtime_of(task).inbox()
     assert (await task.show())["status"] == "RECOVERING"
-    assert request["kind"] == "recovery" and "act" in request["text"]
+    assert request["kind"] == "recovery" and "during act(" in request["text"]
     await task.resume()
     assert await task.result() == "done"
 

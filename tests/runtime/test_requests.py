@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from perdure import Agent, Refused, tool
+from perdure import Agent, ConfigError, Refused, tool
 from perdure.testing import Call, ScriptedModel
 
 from support.promises import Office
@@ -63,7 +63,7 @@ async def test_a_deadline_that_passes_refuses(world):
     agent = scripted(*script, tools=deploying(runs := []), request_timeout="2m")
     task = await start(world, agent)
     assert await task.result() == "done" and not runs and 240 <= world.loop.time() < 245
-    assert all("deadline" in text for text in results(agent))
+    assert ["deadline" in text for text in results(agent)] == [True, True]
 
 
 @simulated
@@ -73,13 +73,13 @@ async def test_a_question_is_answered_or_declined_and_never_approved_or_left_bla
     assert (await task.wait())["requests"][0]["options"] == ["red", "blue"]
     with pytest.raises(Refused):
         await task.approve()
-    with pytest.raises(Exception, match="empty"):
+    with pytest.raises(ConfigError, match="empty"):
         await task.answer(" ")
     await task.answer("blue")
     await task.wait()
     await task.reject()
     assert await task.result() == "done"
-    assert "blue" in results(agent)[0] and "declined" in results(agent)[1]
+    assert results(agent)[0] == "blue" and "declined" in results(agent)[1]
 
 
 @simulated
@@ -107,6 +107,9 @@ async def test_a_message_that_races_the_end_is_delivered_once_or_not_queued(worl
         is_queued = False
     ended = await at_rest(task)
     assert len(of_type(ended, "message_delivered")) == len(of_type(ended, "message_queued")) == is_queued
+    assert ended["result"] == ("second" if is_queued else "first")
+    if after in (0.0, 0.5):  # so that the times do lie on both sides of the end
+        assert is_queued == (after == 0.0)
 
 
 @simulated

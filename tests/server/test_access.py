@@ -20,6 +20,7 @@ def user(perdure, server, name):
 
 def routes(server):
     paths = server.client.get("/openapi.json").json()["paths"]
+    assert {"/v1/tasks", "/v1/tasks/{id}/events", "/v1/schedules/{id}"} <= paths.keys()
     return [(method, path) for path, methods in paths.items() for method in methods if path != "/healthz"]
 
 
@@ -65,7 +66,7 @@ def test_a_token_is_stored_hashed_and_its_streams_end_when_it_is_revoked(perdure
             socket.recv(60)
     assert client.get("/v1/tasks").status_code == 401
     stored = b"".join(path.read_bytes() for path in perdure.folder.iterdir() if path.is_file())
-    assert made["token"].encode() not in stored and TOKEN.encode() not in stored
+    assert b"task_created" in stored and made["token"].encode() not in stored and TOKEN.encode() not in stored
 
 
 def test_the_cookie_is_closed_to_scripts_and_to_other_origins(perdure):

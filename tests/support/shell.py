@@ -54,6 +54,7 @@ class Shell:
     def worker(self, *words):
         process = self.start("worker", *words)
         until(lambda: "has started" in process.output() or process.poll() is not None)
+        assert "has started" in process.output(), process.output()
         return process
 
     def serve(self, *words, port=None):
@@ -61,6 +62,7 @@ class Shell:
         self.env["PERDURE_TOKEN"], port = TOKEN, port or free_port()
         process = self.start("serve", "--port", str(port), *words)
         until(lambda: "The console" in process.output() or process.poll() is not None)
+        assert "The console" in process.output(), process.output()
         process.port, process.url = port, f"http://127.0.0.1:{port}"
         process.client = Client(process.url, TOKEN)
         return process

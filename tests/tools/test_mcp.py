@@ -102,7 +102,7 @@ async def test_a_long_answer_a_forgotten_session_and_an_unreadable_answer(sqlite
     ("options", "cause"),
     [
         ({"command": ["no-such-program"]}, "no-such-program"),
-        ({"command": ["sh", "-c", "echo bad token >&2"]}, "bad token"),
+        ({"command": ["sh", "-c", "printf 'bad %s' token >&2"]}, "bad token"),  # the command may be quoted too
         ({"command": BANK, "overrides": {"chrage": {"approval": True}}}, "no tool chrage"),
     ],
 )
@@ -120,6 +120,7 @@ def test_the_built_in_agent_takes_the_usual_file_and_its_server_dies_with_the_wo
     perdure("approve", task)
     worker = perdure.worker("--mcp", "mcp.json")
     [pid] = until(perdure.ledger)
+    assert is_alive(pid)
     worker.kill()
     until(lambda: not is_alive(pid))
 

@@ -1,4 +1,3 @@
-import asyncio
 import socket
 import threading
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from perdure import Agent, ConfigError, Runtime, ToolContext, tool
 from perdure.testing import Call
 from perdure.tools.builtin import TOOLS
 
+from support.programs import eventually
 from support.running import outcomes, results, run, scripted
 
 
@@ -91,8 +91,8 @@ async def test_no_second_copy_starts_while_a_call_that_timed_out_may_be_alive(sq
     agent = scripted(Call("charge"), Call("charge"), "done", tools=[charge])
     async with Runtime([agent], db=sqlite) as runtime:
         task = await runtime.submit(agent, "go")
-        while not await runtime.inbox():
-            await asyncio.sleep(0.01)
+        [request] = await eventually(runtime.inbox)
+        assert request["kind"] == "unknown_outcome"
         finish.set()
         assert await task.result() == "done"
     assert runs == [1] and "charged" in results(agent)[1]
