@@ -43,6 +43,14 @@ def test_the_samples_of_a_page_run_in_order(page, perdure):
             assert fnmatch.filter(output.splitlines(), line.replace("...", "*")), output
 
 
+def test_each_port_has_a_sample_of_under_50_lines_with_public_names_and_a_checked_output():
+    found = samples(ROOT / "docs/ports.md")
+    assert len(found) == 3
+    for _, code, expected in found:
+        assert len(code.splitlines()) < 50 and expected
+        assert {*re.findall(r"(?:from|import) (perdure\S*)", code)} <= {"perdure", "perdure.ports", "perdure.testing"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
 def test_the_links_files_and_flags_of_a_page_exist(page):
     text, surface = page.read_text(), "".join(map(Path.read_text, ROOT.glob("tests/release/surface*.txt"))).split()
