@@ -18,6 +18,7 @@ _LOOKS_SECRET = re.compile(
 )
 _TOKEN = re.compile(rf"{TOKEN_PREFIX}[0-9a-f]{{{2 * TOKEN_BYTES}}}")
 _known: tuple[str, ...] = ()
+_signs = [TOKEN_PREFIX.encode()]  # what encoded text holds if it has a secret
 
 
 def is_secret_variable(name: str) -> bool:
@@ -32,6 +33,7 @@ def remember(secret: str | None) -> None:
         once = json.dumps(secret, ensure_ascii=False)[1:-1]
         forms = {secret, once, json.dumps(once, ensure_ascii=False)[1:-1]}
         _known = tuple(sorted({*_known, *forms}, key=len, reverse=True))
+        _signs.extend(form.encode(errors="replace") for form in forms)
 
 
 def remember_environment(environment: Mapping[str, str]) -> None:
@@ -42,7 +44,7 @@ def remember_environment(environment: Mapping[str, str]) -> None:
 
 def may_be_in(data: bytes) -> bool:
     """A quick look at encoded text, to spare most of it a `scrub`."""
-    return TOKEN_PREFIX.encode() in data or any(secret.encode(errors="replace") in data for secret in _known)
+    return any(map(data.__contains__, _signs))
 
 
 def scrub(text: str) -> str:

@@ -127,8 +127,9 @@ def sending(state: State, text: Content, steer: bool, by: str | None) -> Iterato
 
 def delivering(state: State, *, answer_has_ended: bool) -> Iterator[Event]:
     """All steering messages; or, when there are none and the answer has ended, the next that waits."""
-    due = [number for number, message in state.waits.queue.items() if message.steer]
-    yield from map(e.MessageDelivered, due or list(state.waits.queue)[: int(answer_has_ended)])
+    if queue := state.waits.queue:
+        due = [number for number, message in queue.items() if message.steer]
+        yield from map(e.MessageDelivered, due or list(queue)[: int(answer_has_ended)])
 
 
 def recovering(state: State, worker: str, is_gone: bool) -> Iterator[Event]:

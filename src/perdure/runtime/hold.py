@@ -51,7 +51,7 @@ class Activity:
     def __init__(self, hold: "Hold", operation: str | None = None) -> None:
         self.hold = hold
         self.operation = operation
-        self.outer = hold.current_activity()  # a tool may take steps of its own
+        self.outer = hold.current_activity() if hold.activities else None  # a tool may take steps of its own
         self.inner = 0  # while it has any, it is only as busy as they are
         self.is_idle = False
         self.wait: Wait | None = None
@@ -61,7 +61,7 @@ class Activity:
         if hold.is_unwinding:  # as in a `finally` of the engine's
             await asyncio.sleep(0)
             raise asyncio.CancelledError
-        self.task, self._token = asyncio.current_task(), _current.set(self)
+        self.task, self._token = asyncio.current_task(hold.loop), _current.set(self)
         hold.activities[self] = None
         if self.outer is not None:
             self.outer.inner += 1
@@ -100,7 +100,7 @@ class Hold:
         self.is_halted = False  # nothing more may start in it
         self.failure: BaseException | None = None  # why, if that fails the task
         self.is_unwinding = False  # it has been cancelled
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._checks: dict[Callable[[], None], None] = {}
         self._tools: dict[str, Tool] | None = None
         log.on_news = self.notify
@@ -185,7 +185,7 @@ class Hold:
     async def idle_for_good(self) -> NoReturn:
         if not self.is_unwinding:
             self.notify()
-            await self._loop.create_future()
+            await self.loop.create_future()
         raise asyncio.CancelledError
 
     async def interruptibly(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -219,7 +219,7 @@ class Hold:
         self, condition: Callable[[], object], work: asyncio.Future[Any] | None = None, timeout_s: float | None = None
     ) -> None:
         """Return when the condition holds, the work is done or the time is up."""
-        woken = self._loop.create_future()
+        woken = self.loop.create_future()
 
         def wake(_: object = None) -> None:
             if not woken.done():
@@ -230,7 +230,7 @@ class Hold:
                 wake()
 
         check()
-        timer = None if timeout_s is None else self._loop.call_later(timeout_s, wake)
+        timer = None if timeout_s is None else self.loop.call_later(timeout_s, wake)
         self._checks[check] = None
         if work is not None:
             work.add_done_callback(wake)
@@ -259,7 +259,7 @@ class Hold:
             self.notify()
 
         self.is_leaving = True
-        self._loop.call_later(grace_s, evict)
+        self.loop.call_later(grace_s, evict)
         self.notify()
 
     def notify(self) -> None:

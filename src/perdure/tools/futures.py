@@ -110,11 +110,10 @@ def _serve(inbox: queue.SimpleQueue[_Job]) -> None:
 
 
 async def _await_safely(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> T:
-    task = asyncio.current_task()
     try:
         return finish(await call())
     except asyncio.CancelledError as error:
-        if task is None or task.cancelling():
+        if (task := asyncio.current_task()) is None or task.cancelling():
             raise
         raise _as_exception(error) from error
     except GeneratorExit:  # the task is being collected

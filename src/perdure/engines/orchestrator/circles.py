@@ -24,17 +24,18 @@ def warning(task: State, polling: Collection[str]) -> Iterator[NoteAdded]:
 
 def check(task: State, polling: Collection[str]) -> None:
     """Raise TaskFailed if warnings have not helped."""
-    if _failed_turns(task, polling) >= MAX_FAILED_TURNS:
+    loop = loop_of(task)
+    if loop.failed_turns >= MAX_FAILED_TURNS - 1 and _has_failed(task, polling):
         raise TaskFailed("loop", f"Every call has failed in {MAX_FAILED_TURNS} turns in a row.")
-    if loop_of(task).loop_notes >= MAX_NOTES and (circle := _circle(task, polling)):
+    if loop.loop_notes >= MAX_NOTES and (circle := _circle(task, polling)):
         raise TaskFailed("loop", f"The model goes in circles after {MAX_NOTES} warnings: {circle}.")
 
 
 def _circle(task: State, polling: Collection[str]) -> str | None:
-    turns = loop_of(task).recent_turns
-    if not turns:
+    loop = loop_of(task)
+    if not (turns := loop.recent_turns):
         return None
-    if _failed_turns(task, polling) == FAILED_TURNS:
+    if loop.failed_turns == FAILED_TURNS - 1 and _has_failed(task, polling):
         return f"every call has failed in {FAILED_TURNS} turns in a row"
     calls = [it for turn in turns for it in turn.calls.values() if it.tool not in polling][-WINDOW:]
     if len({it.result for it in calls}) < len(calls) and (repeat := _repeat(calls)):
@@ -62,7 +63,7 @@ def _identity(call: MadeCall) -> tuple[object, ...]:
     return call.tool, call.result, parse_arguments(call.arguments) or call.arguments
 
 
-def _failed_turns(task: State, polling: Collection[str]) -> int:
+def _has_failed(task: State, polling: Collection[str]) -> bool:
+    """Whether every call of the latest turn has."""
     batch = batch_of(task)
-    has_failed = batch and all(it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in batch)
-    return loop_of(task).failed_turns + 1 if has_failed else 0
+    return bool(batch) and all(it.status is not Outcome.SUCCEEDED and it.tool not in polling for it in batch)

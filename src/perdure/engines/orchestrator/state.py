@@ -113,14 +113,14 @@ class LoopState(EngineState):
 
 
 def loop_of(task: State) -> LoopState:
-    assert task.work is not None
-    return task.work.engine  # type: ignore[no-any-return]
+    return task.work.engine  # type: ignore[no-any-return,union-attr]
 
 
 def batch_of(task: State) -> list[Operation]:
-    return [task.journal.operations[name] for name in loop_of(task).batch]
+    return list(map(task.journal.operations.__getitem__, loop_of(task).batch))
 
 
 def is_drafting(task: State) -> bool:
-    loop = loop_of(task)
-    return loop.stage in ("draft", "redraft") or (loop.goal is None and task.settings.mode in ("plan", "spec"))
+    if task.settings.mode not in ("plan", "spec"):
+        return False
+    return (loop := loop_of(task)).goal is None or loop.stage in ("draft", "redraft")

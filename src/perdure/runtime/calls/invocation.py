@@ -67,7 +67,7 @@ class _Invocation:
 
     @property
     def _operation(self) -> Operation:
-        return self._hold.state.operation(self._id)
+        return self._hold.log.state.journal.operations[self._id]
 
     async def attempt_until_settled(self, review: Review | None) -> None:
         hold = self._hold

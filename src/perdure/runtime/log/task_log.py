@@ -92,6 +92,8 @@ class TaskLog:
 
         If a rider raises Declined, so does this, and what was decided is forgotten.
         """
+        if decide is release is None and not (self.pending or self.is_lost or self._lock.locked()):
+            return
         async with self._lock:
             if self._unanswered is not None:
                 await self._settle_unanswered()
@@ -166,13 +168,15 @@ class TaskLog:
         self._snapshotter.note(self.state)
 
     def _as_append(self, release: bool) -> Append:
-        row, index = self.row, index_of(self.state)
-        riders = [rider for each in self.pending for rider in each.riders]
+        row, index, events, riders = self.row, index_of(self.state), [], list[Rider]()
+        for each in self.pending:
+            events.append(each.stored)
+            riders += each.riders
         return Append(
             row.id,
             row.seq,
             row.epoch,
-            [each.stored for each in self.pending],
+            events,
             _encode(summary_of(self.state)),
             index,
             self.store.now(),
@@ -248,4 +252,4 @@ def applied(state: State, event: Event, at: float, version: int) -> tuple[Event,
     """Fold a new event in, and give it as it will be stored."""
     event, data = codec.storable(event, version)
     fold.apply(state, event, at)
-    return event, StoredEvent(state.id, state.seq, at, state.status.value, version, data)
+    return event, StoredEvent(state.id, state.seq, at, str(state.lifecycle.status), version, data)

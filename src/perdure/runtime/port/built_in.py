@@ -36,12 +36,12 @@ class BuiltInRun(Run[S]):
     @property
     def task(self) -> State:
         """To be read only, and anew after every await."""
-        return self._hold.state
+        return self._hold.log.state
 
     @property
     def own(self) -> S:
         """The engine's state itself, where `state` gives a copy."""
-        return self.task.work and self.task.work.engine  # type: ignore[return-value]
+        return self._hold.log.state.work.engine  # type: ignore[no-any-return,union-attr]
 
     @property
     def folder(self) -> Path:
@@ -64,8 +64,10 @@ class BuiltInRun(Run[S]):
 
     async def decide(self, reporter: Reporter) -> None:
         """Commit the events that the state calls for, unless the task must stop."""
-        async with Activity(self._hold):
-            await self._hold.decide(lambda state: _reports(reporter(state)))
+        hold = self._hold
+        if hold.log.pending or hold.must_stop() or next(iter(reporter(hold.log.state)), None) is not None:
+            async with Activity(hold):
+                await hold.decide(lambda state: _reports(reporter(state)))
 
     async def wait_for_people(self) -> None:
         """Return when no request is open."""
