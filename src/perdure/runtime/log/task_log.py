@@ -92,7 +92,7 @@ class TaskLog:
 
         If a rider raises Declined, so does this, and what was decided is forgotten.
         """
-        if decide is release is None and not (self.pending or self.is_lost or self._lock.locked()):
+        if not (decide or release or self.pending or self.is_lost or self._lock.locked()):
             return
         async with self._lock:
             if self._unanswered is not None:
