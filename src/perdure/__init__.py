@@ -15,16 +15,19 @@ from perdure.core.errors import (
     TaskCancelled,
     TaskFailed,
 )
+from perdure.core.files import File
 from perdure.engines.function import TaskContext
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import NOT_HAPPENED, tool
+from perdure.tools.waiting import WaitFor
 
 __all__ = [
     "NOT_HAPPENED",
     "Agent",
     "BlockingRuntime",
     "ConfigError",
+    "File",
     "NotFound",
     "PerdureError",
     "Quarantined",
@@ -38,5 +41,6 @@ __all__ = [
     "TaskFailed",
     "ToolContext",
     "ToolError",
+    "WaitFor",
     "tool",
 ]

@@ -28,6 +28,10 @@ def label(value: object, setting: str) -> str | None:
     return value.strip()
 
 
+def signal_name(value: object) -> str:
+    return label("" if value is None else value, "A signal's name") or ""
+
+
 def text(value: object, what: str) -> str:
     if not isinstance(value, str) or not (cleaned := value.lstrip("\ufeff").replace("\r\n", "\n").strip()):
         raise ConfigError(f"The {what} is empty. Give it some text.")

@@ -1,11 +1,13 @@
 """Content: what a prompt, a message or a tool's result holds. It is a sequence of parts, each of which is text, a JSON
-value or a reference to a file."""
+value or a file."""
 
 import json
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+from perdure.core.files import File, FileRef, ref_of
 
 
 class Data(Struct, frozen=True, tag="json", gc=False):
@@ -18,15 +20,7 @@ class Data(Struct, frozen=True, tag="json", gc=False):
         return json.loads(self.json)
 
 
-class FileRef(Struct, frozen=True, tag="file", gc=False):
-    """A file that is stored outside the events."""
-
-    file: str
-    media_type: str
-    name: str | None = None
-
-
-Part = str | Data | FileRef
+Part = str | Data | FileRef | File  # a File is stored as its reference, so what is read from a log has none
 
 
 class Content:
@@ -36,6 +30,10 @@ class Content:
         self.parts: tuple[Part, ...] = parts
         # All the parts as text, for readers that take nothing else.
         self.text: str = parts[0] if len(parts) == 1 and type(parts[0]) is str else "\n\n".join(map(_as_text, parts))
+
+    @property
+    def files(self) -> list[FileRef]:
+        return [ref_of(part) for part in self.parts if isinstance(part, FileRef | File)]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Content) and other.parts == self.parts
@@ -54,6 +52,8 @@ def content_of(value: Any) -> Content:
 
 def to_stored(content: object) -> object:
     """msgspec's `enc_hook`. Content that is one text is stored as a bare string, as all of format 1's was."""
+    if isinstance(content, File):
+        return ref_of(content)
     if not isinstance(content, Content):
         raise TypeError(f"a value of type {type(content).__name__} is not JSON")
     return content.text if len(content.parts) == 1 and content.parts[0] is content.text else content.parts
@@ -63,10 +63,10 @@ def from_stored(kind: type, stored: object) -> Content:
     """msgspec's `dec_hook`."""
     if kind is not Content:
         raise TypeError(f"a value of type {kind.__name__} cannot be read from JSON")
-    return Content(stored) if type(stored) is str else Content(*msgspec.convert(stored, list[Part]))
+    return Content(stored) if type(stored) is str else Content(*msgspec.convert(stored, list[str | Data | FileRef]))
 
 
 def _as_text(part: Part) -> str:
-    if isinstance(part, FileRef):
-        return f"[file {part.name or part.file}, {part.media_type}]"
+    if isinstance(part, FileRef | File):
+        return ref_of(part).label
     return part.json if isinstance(part, Data) else part

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from perdure.core import events as e
-from perdure.core.content import Content, FileRef
+from perdure.core.content import Content
 from perdure.core.errors import Refused
 
 # What controls, submissions and recovery write. Only a worker writes the others, and none works on format 1.
@@ -41,7 +41,7 @@ def _upgraded_note(values: dict[str, Any]) -> dict[str, Any] | None:
 def downgraded(event: e.Event) -> e.Event:
     """The event as release 1 can read it: its content is plain text."""
     contents = {name: it for name, it in msgspec.structs.asdict(event).items() if isinstance(it, Content)}
-    has_files = any(isinstance(part, FileRef) for content in contents.values() for part in content.parts)
+    has_files = any(content.files for content in contents.values())
     if has_files or not isinstance(event, _WRITABLE):
         raise not_yet("This")
     return msgspec.structs.replace(event, **{name: Content(content.text) for name, content in contents.items()})

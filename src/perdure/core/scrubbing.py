@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from perdure.core import secrets
 from perdure.core.content import Content, Data, Part
+from perdure.core.files import ref_of
 
 # The fields, in events and in the structs inside them, that hold content. A new field is a name until it is listed.
 CONTENT_FIELDS = frozenset(
@@ -48,7 +49,7 @@ def _scrubbed_field(name: str, value: Any) -> Any:
 
 def _scrubbed_part(part: Part) -> Any:
     if not isinstance(part, Data):
-        return scrubbed(part, isinstance(part, str))
+        return scrubbed(part, True) if isinstance(part, str) else scrubbed(ref_of(part))
     text = scrubbed(part.json, True)
     try:
         json.loads(text)

@@ -16,6 +16,7 @@ from perdure.tools.context import ToolContext, end_commands
 from perdure.tools.futures import on_loop, on_thread, unstoppable
 from perdure.tools.results import NOT_HAPPENED, NotHappened, render, render_finding
 from perdure.tools.signature import Function, Invoker, Signature, hook, name_of
+from perdure.tools.waiting import WaitFor
 
 __all__ = ["NOT_HAPPENED", "Arguments", "BadArguments", "NotHappened", "Tool", "as_tool", "tool"]
 
@@ -132,7 +133,9 @@ class Tool:
         work = _start(self.function, True, arguments, ctx, render)
         return work if self._stoppable else unstoppable(work)
 
-    def start_reconcile(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content | NotHappened | None]:
+    def start_reconcile(
+        self, arguments: Arguments, ctx: ToolContext
+    ) -> asyncio.Future[Content | WaitFor | NotHappened | None]:
         """Begin the reconcile hook. The future behaves like that of `start`. Without a hook, its result is None."""
         if self._reconciler is None:
             return on_loop(lambda: asyncio.sleep(0), render_finding)
