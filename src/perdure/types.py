@@ -2,29 +2,39 @@
 
 from perdure.api.blocking import BlockingSchedules, BlockingTask
 from perdure.core.shapes import (
+    Erased,
     Event,
+    FileInfo,
+    Message,
     Operation,
     QueuedMessage,
     Request,
     Schedule,
+    Signal,
     Step,
     TaskDetails,
     TaskSummary,
     Usage,
+    WaitsFor,
     Worker,
 )
 
 __all__ = [
     "BlockingSchedules",
     "BlockingTask",
+    "Erased",
     "Event",
+    "FileInfo",
+    "Message",
     "Operation",
     "QueuedMessage",
     "Request",
     "Schedule",
+    "Signal",
     "Step",
     "TaskDetails",
     "TaskSummary",
     "Usage",
+    "WaitsFor",
     "Worker",
 ]

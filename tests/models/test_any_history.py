@@ -12,14 +12,15 @@ from perdure.core.messages import Reply, ToolCall, Usage
 from perdure.ports import Content, EngineState
 from perdure.runtime.calls.replies import request_for
 from perdure.runtime.log import history
+from perdure.testing import ScriptedModel
 
 from support.model_server import FORMATS
 from support.promises import Office, check_requests
-from support.running import Recording, requests_to
+from support.running import requests_to
 from support.simulation import World
 
 
-class Erratic(Recording):
+class Erratic(ScriptedModel):
     def __init__(self, chance):
         super().__init__([])
         self.chance = chance

@@ -15,10 +15,10 @@ from perdure.core.state import State
 from perdure.engines.orchestrator.state import LoopState
 from perdure.runtime.log import history, snapshotting
 from perdure.service import reading
-from perdure.testing import Call
+from perdure.testing import Call, ScriptedModel
 
 from support.promises import Office
-from support.running import Recording, log_of, requests_to, results, run, scripted, sql, start
+from support.running import log_of, requests_to, results, run, scripted, sql, start
 from support.simulation import World, simulated
 
 
@@ -33,7 +33,7 @@ def often(monkeypatch):
         monkeypatch.setattr(module, "JOURNAL_LENGTH", 3)
 
 
-class Wayward(Recording):
+class Wayward(ScriptedModel):
     """Its reply depends only on the request, so two runs differ only if what the model is sent does."""
 
     async def reply(self, request, on_text):

@@ -10,8 +10,9 @@ from perdure import NOT_HAPPENED, Refused, ToolContext, tool
 from perdure.core.conversation import _NO_RESULT
 from perdure.core.messages import Reply, Turn, UserMessage
 from perdure.core.status import Status, allows
+from perdure.testing import ScriptedModel
 
-from support.running import Recording, log_of
+from support.running import log_of
 
 
 class Office:
@@ -84,7 +85,7 @@ class Office:
         return shown
 
 
-class Obstinate(Recording):
+class Obstinate(ScriptedModel):
     """Follows its script, but repeats any call whose outcome it is told is UNKNOWN, as real models do."""
 
     async def reply(self, request, on_text):

@@ -1,25 +1,13 @@
 """Short ways to run a task in this process."""
 
-from dataclasses import replace
-
 from perdure import Agent, Runtime
 from perdure.core.messages import Turn
 from perdure.store.store import Store
 from perdure.testing import ScriptedModel
 
 
-class Recording(ScriptedModel):
-    def __init__(self, script, **options):
-        super().__init__(script, **options)
-        self.requests = []
-
-    async def reply(self, request, on_text):
-        self.requests.append(replace(request, messages=tuple(request.messages)))
-        return await super().reply(request, on_text)
-
-
 def scripted(*script, name="agent", **settings):
-    return Agent(name, model=Recording(script), **settings)
+    return Agent(name, model=ScriptedModel(script), **settings)
 
 
 async def run(agent, db, prompt="go"):

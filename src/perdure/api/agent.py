@@ -20,7 +20,7 @@ from perdure.engines.programs.engine import Program
 from perdure.models.names import named
 from perdure.models.protocol import Model
 from perdure.ports import Engine, EngineState
-from perdure.service.definition import MAX_DEPTH, Definition
+from perdure.service.definition import MAX_DEPTH, Definition, OutputType
 from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
 
@@ -31,7 +31,7 @@ class Agent:
         name: str,
         *,
         model: str | Model | None = None,
-        instructions: str = "",
+        instructions: str | Callable[[dict[str, Any]], str] = "",
         tools: Iterable[Callable[..., Any] | Toolset] = (),
         delegates: Iterable["Agent"] = (),
         sleep: bool = False,
@@ -54,6 +54,7 @@ class Agent:
         auto_approve: bool = False,
         folder: str | os.PathLike[str] | None = None,
         concurrency: int | None = None,
+        output: Any = None,
     ) -> None:
         """A task keeps the settings that its agent had when it was submitted. docs/agents.md describes each."""
         self.name = checks.name(name, "The agent's name")
@@ -65,12 +66,18 @@ class Agent:
         if isinstance(driver, Program | PydanticAI) and (any(models) or functions or toolsets or others or sleep):
             raise ConfigError(f"Agent {name} runs {driver.name}, which has its own model and tools. Give it none.")
         folder = folder or ("." if isinstance(driver, Program) else None)
-        if not isinstance(instructions, str):
-            raise ConfigError(f"instructions is {instructions!r:.100}. Give a string.")
+        if not (isinstance(instructions, str) or callable(instructions)) or inspect.iscoroutinefunction(instructions):
+            raise ConfigError(
+                f"instructions is {instructions!r:.100}. Give a string, or a function of the context that is not async."
+            )
+        if output is not None and isinstance(driver, Program):
+            raise ConfigError(f"Agent {name} runs {driver.name}, whose result is text. Give it no output type.")
+        typed = None if output is None else OutputType(output)
         settings = Settings(
             engine=driver.name,
             engine_options=driver.options(),
-            instructions=instructions,
+            instructions=instructions if isinstance(instructions, str) else "",
+            output=typed.schema if typed else None,
             tools=tuple(functions),
             toolsets=tuple(toolsets),
             delegates=tuple(others),
@@ -95,7 +102,16 @@ class Agent:
             folder=None if folder is None else os.path.abspath(os.path.expanduser(folder)),
         )
         self._definition: Definition = Definition(
-            name, concurrency, driver, *models, functions, toolsets, others, settings
+            name,
+            concurrency,
+            driver,
+            *models,
+            functions,
+            toolsets,
+            others,
+            settings,
+            typed,
+            None if isinstance(instructions, str) else instructions,
         )
         if (depth := self._definition.depth) > MAX_DEPTH:
             raise ConfigError(f"Agent {name} has delegates {depth} deep. The limit is {MAX_DEPTH}.")

@@ -86,6 +86,7 @@ class BlockingTask(_Blocking[Task]):
                 self._wait(events.aclose)
 
     show = _blocking(Task.show)
+    messages = _blocking(Task.messages)
     result = _blocking(Task.result)
     wait = _blocking(Task.wait)
     attach = _blocking(Task.attach)
@@ -147,6 +148,8 @@ class BlockingRuntime(_Blocking[Runtime]):
     import_task = _blocking_with_task(Runtime.import_task)
     tasks = _blocking(Runtime.tasks)
     inbox = _blocking(Runtime.inbox)
+    signal = _blocking(Runtime.signal)
+    erase = _blocking(Runtime.erase)
     workers = _blocking(Runtime.workers)
     gc = _blocking(Runtime.gc)
     idle = _blocking(Runtime.idle)

@@ -1,16 +1,17 @@
 """The runtime: one store, the agents that this process knows, and a worker unless it is told not to have one."""
 
 import os
-from collections.abc import Iterable
-from typing import NoReturn, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, Self
 
 from perdure.api.agent import Agent, by_name, definitions_of, name_of
 from perdure.api.task import Task
 from perdure.core.durations import Duration
 from perdure.core.errors import ConfigError
 from perdure.core.moments import Moment
-from perdure.core.shapes import Request, Schedule, TaskSummary, Worker
-from perdure.service import archiving, fleet, reading, scheduling, submitting
+from perdure.core.shapes import Erased, Request, Schedule, Signal, TaskSummary, Worker
+from perdure.service import archiving, controlling, fleet, reading, scheduling, submitting
+from perdure.service.attaching import Files
 from perdure.service.authority import Caller, local_caller
 from perdure.service.node import Node, checked_limits
 
@@ -59,11 +60,28 @@ class Runtime:
         user: str | None = None,
         mode: str | None = None,
         at: Moment | None = None,
+        thread: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        files: Files = (),
     ) -> Task:
-        """Store a task, to start now or `at` a time. The same `key`, for the same `user`, gives the same task."""
+        """Store a task, to start now or `at` a time. The same `key`, for the same `user`, gives the same task.
+
+        In a `thread`, it starts when the tasks before it have ended, and sees their conversation. Its tools read the
+        `context`, and its model does not. `files` are paths or `File`s.
+        """
         return self.task(
             await submitting.submit(
-                self._node, self._caller, name_of(agent), prompt, key=key, user=user, mode=mode, at=at
+                self._node,
+                self._caller,
+                name_of(agent),
+                prompt,
+                key=key,
+                user=user,
+                mode=mode,
+                at=at,
+                thread=thread,
+                context=context,
+                files=files,
             )
         )
 
@@ -79,17 +97,47 @@ class Runtime:
         user: str | None = None,
         parent: str | None = None,
         search: str | None = None,
+        thread: str | None = None,
+        key: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        unknown: bool | None = None,
         limit: int = 50,
     ) -> list[TaskSummary]:
-        """The newest tasks that match. `search` looks in titles."""
+        """The newest tasks that match. `search` looks in titles, and `context` at top-level values.
+
+        `since` and `until` bound the time of submission, as a time or an age such as "2h".
+        """
         page = await reading.find(
-            self._node, self._caller, status=status, agent=agent, user=user, parent=parent, search=search, limit=limit
+            self._node,
+            self._caller,
+            status=status,
+            agent=agent,
+            user=user,
+            parent=parent,
+            search=search,
+            thread=thread,
+            key=key,
+            context=context,
+            since=since,
+            until=until,
+            unknown=unknown,
+            limit=limit,
         )
         return page["items"]
 
     async def inbox(self, *, user: str | None = None, limit: int = 1000) -> list[Request]:
         """The open requests of the newest `limit` tasks that have any."""
         return (await reading.inbox(self._node, self._caller, user=user, limit=limit))["items"]
+
+    async def signal(self, name: str, value: Any = None) -> Signal:
+        """Give a JSON value to all that wait for this name, now or within 30 days. A repeat changes nothing."""
+        return await controlling.signal(self._node, self._caller, name, value)
+
+    async def erase(self, *, user: str) -> Erased:
+        """Cancel and delete the user's tasks, with their files, and remove the user's schedules. Gives their ids."""
+        return await archiving.erase(self._node, self._caller, user)
 
     async def workers(self) -> list[Worker]:
         """The workers that the store knows, with whether each seems to be alive."""
@@ -125,10 +173,20 @@ class Schedules:
         name: str | None = None,
         user: str | None = None,
         mode: str | None = None,
+        context: Mapping[str, Any] | None = None,
     ) -> Schedule:
         """Submit the prompt at each time of the cron line. Adding under the same `name` replaces the schedule."""
         return await scheduling.add(
-            self._node, self._caller, name_of(agent), prompt, cron=cron, zone=zone, name=name, user=user, mode=mode
+            self._node,
+            self._caller,
+            name_of(agent),
+            prompt,
+            cron=cron,
+            zone=zone,
+            name=name,
+            user=user,
+            mode=mode,
+            context=context,
         )
 
     async def list(self) -> list[Schedule]:

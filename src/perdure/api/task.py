@@ -8,8 +8,9 @@ from typing import Any, Self
 from perdure.core import checks
 from perdure.core.durations import Duration
 from perdure.core.events import Decision
-from perdure.core.shapes import Event, TaskDetails
-from perdure.service import archiving, controlling, following, reading, submitting
+from perdure.core.shapes import Event, Message, TaskDetails
+from perdure.service import archiving, controlling, following, reading, submitting, transcript
+from perdure.service.attaching import Files
 from perdure.service.authority import Caller, visible_task
 from perdure.service.node import Node
 
@@ -38,12 +39,19 @@ class Task:
             async for event in events:
                 yield event
 
+    async def messages(self) -> list[Message]:
+        """The thread up to this task, for display: without the runtime's notes."""
+        return (await transcript.page(*await self._target(), limit=10**15))["items"]
+
     async def result(self, *, timeout: Duration | None = None) -> Any:
         """Wait for the end, through any pause and any wait for a person. Raises TaskFailed or TaskCancelled."""
         return await following.result(*await self._target(), timeout)
 
     async def wait(self, *, timeout: Duration | None = None) -> TaskDetails:
-        """Wait until the task has ended, is paused, or needs a person. A TimeoutError leaves the task as it is."""
+        """Wait until the task has ended, is paused, or needs a person, or waits for a task that needs one.
+
+        A TimeoutError leaves the task as it is.
+        """
         return await following.wait(*await self._target(), timeout)
 
     async def attach(self) -> TaskDetails:
@@ -54,22 +62,25 @@ class Task:
         """Returns once the task is paused. Raises StopTimeout if a call is still running after 10 s."""
         return await controlling.pause(*await self._target())
 
-    async def resume(self) -> TaskDetails:
-        return await controlling.resume(*await self._target())
+    async def resume(self, *, refresh: bool = False) -> TaskDetails:
+        """With `refresh`, the task goes on with its agent's current settings."""
+        return await controlling.resume(*await self._target(), refresh=refresh)
 
     async def cancel(self) -> TaskDetails:
         """Returns once the task's work has stopped. Raises StopTimeout if it has not after 10 s."""
         return await controlling.cancel(*await self._target())
 
-    async def retry(self) -> TaskDetails:
-        return await controlling.retry(*await self._target())
+    async def retry(self, *, model: str | None = None, refresh: bool = False) -> TaskDetails:
+        """With `refresh`, the task goes on with its agent's current settings. `model` is provider:name."""
+        return await controlling.retry(*await self._target(), model=model, refresh=refresh)
 
-    async def send(self, text: str, *, steer: bool = False) -> "Task":
+    async def send(self, text: str, *, steer: bool = False, files: Files = ()) -> "Task":
         """Queue a message for when the current answer ends or, to steer, for the next turn.
 
-        Gives the task that will read it: this one, or a follow-up if this one has completed or was cancelled.
+        Gives the task that will read it: this one or, if it has completed or was cancelled, the newest of its thread
+        or a follow-up to that.
         """
-        reader = await submitting.send(*await self._target(), text, steer=steer)
+        reader = await submitting.send(*await self._target(), text, steer=steer, files=files)
         return self if reader == self.id else Task(self._node, self._caller, reader)
 
     async def fork(self, prompt: str | None = None, *, at_seq: int | None = None, model: str | None = None) -> "Task":

@@ -3,7 +3,8 @@
 import asyncio
 
 from perdure import Agent, Runtime, tool
-from perdure.testing import Call, Entry, ScriptedModel
+from perdure.testing import Call, ScriptedModel
+from perdure.testing.scripted import Entry
 
 
 @tool(effect="read")

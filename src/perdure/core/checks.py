@@ -1,14 +1,18 @@
 """Checks on what callers pass in. Each error names the setting."""
 
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from perdure.core.codec import check_nesting
 from perdure.core.errors import ConfigError
 
 MAX_TEXT = 1_000_000  # characters of a prompt, a message or an answer
 MAX_LABEL = 200
+MAX_CONTEXT_BYTES = 64 * 1024
+MAX_VALUE_NESTING = 100
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -33,13 +37,35 @@ def signal_name(value: object) -> str:
 
 
 def text(value: object, what: str) -> str:
-    if not isinstance(value, str) or not (cleaned := value.lstrip("\ufeff").replace("\r\n", "\n").strip()):
+    if value is not None and not isinstance(value, str):
+        raise ConfigError(f"The {what} is a {type(value).__name__}. Give it as one string, and any files as files=.")
+    if value is None or not (cleaned := value.lstrip("\ufeff").replace("\r\n", "\n").strip()):
         raise ConfigError(f"The {what} is empty. Give it some text.")
     if len(cleaned) > MAX_TEXT:
         raise ConfigError(
             f"The {what} has {len(cleaned):,} characters. The limit is {MAX_TEXT:,}: put the rest in a file."
         )
     return cleaned
+
+
+def json_value(value: object, what: str, most_bytes: int) -> Any:
+    """A copy of a value that JSON gives back as it is, but for tuples, which become lists."""
+    try:
+        data = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+        if len(data) <= most_bytes:
+            check_nesting(data, MAX_VALUE_NESTING)
+            return json.loads(data)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{what} is not JSON: {error}.") from error
+    raise ConfigError(f"{what} has {len(data):,} bytes as JSON. The limit is {most_bytes:,}.")
+
+
+def context(value: object) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ConfigError(f'The context is no JSON object, but {value!r:.60}. Give one such as {{"shop": "north"}}.')
+    return dict(json_value(dict(value), "The context", MAX_CONTEXT_BYTES))
 
 
 def choice(value: object, setting: str, choices: Sequence[str]) -> Any:

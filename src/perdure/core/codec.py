@@ -78,10 +78,10 @@ def decode(version: int, data: bytes, *, upgrade: bool = True) -> Event:
         raise BadLog(str(error)) from error
 
 
-def check_nesting(data: bytes) -> None:
+def check_nesting(data: bytes, most: int = MAX_NESTING) -> None:
     """Raises ValueError."""
-    if len(data) <= 2 * MAX_NESTING or data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    if len(data) <= 2 * most or data.count(b"[") + data.count(b"{") <= most:
         return
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in _NOT_A_BRACKET.sub(b"", data))
-    if max(depths) > MAX_NESTING:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+    if max(depths) > most:
+        raise ValueError(f"it is nested more than {most} deep")

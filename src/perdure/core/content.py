@@ -24,16 +24,23 @@ Part = str | Data | FileRef | File  # a File is stored as its reference, so what
 
 
 class Content:
-    __slots__ = ("parts", "text")
+    __slots__ = ("has_files", "parts", "text")
 
     def __init__(self, *parts: Part) -> None:
         self.parts: tuple[Part, ...] = parts
-        # All the parts as text, for readers that take nothing else.
-        self.text: str = parts[0] if len(parts) == 1 and type(parts[0]) is str else "\n\n".join(map(_as_text, parts))
+        if len(parts) == 1 and type(parts[0]) is str:
+            self.text: str = parts[0]  # all the parts as text, for readers that take nothing else
+            self.has_files = False
+        else:
+            self.text, self.has_files = "\n\n".join(map(_as_text, parts)), bool(self.files)
 
     @property
     def files(self) -> list[FileRef]:
         return [ref_of(part) for part in self.parts if isinstance(part, FileRef | File)]
+
+    def with_text(self, text: str) -> "Content":
+        """Its files, after this text in place of all the other parts."""
+        return Content(text, *[part for part in self.parts if isinstance(part, FileRef | File)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Content) and other.parts == self.parts
@@ -48,6 +55,11 @@ class Content:
 def content_of(value: Any) -> Content:
     """Text as text, and any other JSON value as data."""
     return Content(value if isinstance(value, str) else Data(json.dumps(value)))
+
+
+def value_of(content: Content) -> Any:
+    """The reverse of `content_of`."""
+    return content.parts[0].value if len(content.parts) == 1 and isinstance(content.parts[0], Data) else content.text
 
 
 def to_stored(content: object) -> object:

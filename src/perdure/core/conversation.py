@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.events import Outcome
+from perdure.core.files import FileRef
 from perdure.core.journal import Operation, parse_arguments
 from perdure.core.messages import Message, ToolCall, ToolResult, Turn, UserMessage
 from perdure.core.text import head_and_tail, one_line, tokens_in
@@ -20,6 +21,7 @@ from perdure.core.text import head_and_tail, one_line, tokens_in
 TRIMMED_TOKENS = 60
 DIGEST_HEADING = "[EARLIER WORK] These turns are over. Do not repeat their actions."
 _FRAME_TOKENS = 12  # roles, ids and separators around a message or a call
+_MEDIA_TOKENS = 1600  # about what providers count for a large image
 _NO_RESULT = ToolResult(Content("Not executed: the task stopped before this call ran."), is_error=True)
 
 Kind = Literal["user", "note", "turn", "digest", "state"]
@@ -50,6 +52,8 @@ class Conversation(Struct, dict=True):
     has_cuts: bool = False
     instruction: str | None = None  # what the model was told when its current stage or step began
 
+    files: list[FileRef] = []  # all that messages and results have had, whatever has been cut since
+    withheld: dict[str, list[str]] = {}  # the files that a model's provider has refused, by the model's name
     if TYPE_CHECKING:  # these are derived from the entries, so a snapshot leaves them out
         messages: list[Message] = []
         call_ids: set[str] = set()
@@ -75,9 +79,17 @@ class Conversation(Struct, dict=True):
                     self.say("note", Content(event.text))
             case e.PlanConfirmed() | e.StepFinished():
                 self.instruction = None
+            case e.FilesWithheld():
+                self.withheld.setdefault(event.model, []).extend(event.files)
+            case e.SettingsChanged():
+                self.window = event.config.max_context_tokens
 
     def say(self, kind: Kind, content: Content) -> None:
-        self._add(_user_entry(kind, self.turns + 1, content))
+        self._add(_user_entry(kind, self.turns + 1, content, self.window))
+        self.note_files(content)
+
+    def note_files(self, content: Content) -> None:
+        self.files += [file for file in content.files if file not in self.files]
 
     def add_turn(self, reply: e.ModelReplied) -> None:
         self.turns += 1
@@ -86,7 +98,7 @@ class Conversation(Struct, dict=True):
             turn = Turn(reply.text, calls, (_NO_RESULT,) * len(calls), reply.native)
             sources = tuple([Source(call.operation) for call in reply.calls])
             self.call_ids.update([call.id for call in calls])
-            self._add(Entry("turn", self.turns, turn, _tokens_of(turn), sources))
+            self._add(Entry("turn", self.turns, turn, _tokens_of(turn, self.window), sources))
 
     def show_result(self, operation: Operation) -> None:
         """Put in the result of a call of the latest turn. What the model was told earlier never changes."""
@@ -101,12 +113,12 @@ class Conversation(Struct, dict=True):
         source = entry.sources[place]
         source.status, source.length, source.limit = operation.status, len(output.text), limit
         if (text := head_and_tail(output.text, limit, operation.id)) is not output.text:
-            output, self.has_cuts = Content(text), True
+            output, self.has_cuts = output.with_text(text), True
         results = list(turn.results)
         results[place] = ToolResult(output, operation.status is not Outcome.SUCCEEDED)
         entry.message = self.messages[index] = turn = Turn(turn.text, turn.calls, tuple(results), turn.native)
         self.tokens -= entry.tokens
-        entry.tokens = _tokens_of(turn)
+        entry.tokens = _tokens_of(turn, self.window)
         self.tokens += entry.tokens
 
     def compressed(self, event: e.ContextCompressed, task_state: str) -> "Conversation":
@@ -118,11 +130,13 @@ class Conversation(Struct, dict=True):
             old = [entry if entry.is_trimmed else _cut(entry, TRIMMED_TOKENS, whole_turn=False) for entry in old]
         else:
             summary = event.summary or digest_of(old)
-            old = [entry for entry in old if entry.kind == "user"]
-            old += [_user_entry("digest", 0, Content(f"{DIGEST_HEADING}\n{summary}"))] if summary else []
+            old = [_without_files(entry) for entry in old if entry.kind == "user"]
+            old += [_user_entry("digest", 0, Content(f"{DIGEST_HEADING}\n{summary}"), 0)] if summary else []
         if event.squeeze is not None:
-            recent = [_cut(entry, event.squeeze, whole_turn=True) for entry in recent]
+            newest = next((entry for entry in reversed(recent) if entry.kind == "user"), None)
+            recent = [it if it is newest else _cut(_without_files(it), event.squeeze, whole_turn=True) for it in recent]
         after = Conversation(event.window or self.window, [*old, *recent], self.turns, True, self.instruction)
+        after.files, after.withheld = self.files, self.withheld
         after.say("state", Content(task_state))
         return after
 
@@ -149,17 +163,42 @@ def digest_of(entries: Iterable[Entry]) -> str:
     return "\n".join(lines)
 
 
-def _user_entry(kind: Kind, turn: int, content: Content) -> Entry:
-    return Entry(kind, turn, UserMessage(content), tokens_in(content.text) + _FRAME_TOKENS)
+def text_file_tokens(content: Content, window: int) -> int:
+    """The most that the model is shown of each text file in one message or result."""
+    return window // 4 // max(sum(file.form == "text" for file in content.files), 1)
+
+
+def _file_tokens(content: Content, window: int) -> int:
+    """A guess, since the fold knows only the sizes. The provider's count corrects it after one request."""
+    if not content.has_files:
+        return 0
+    most = text_file_tokens(content, window)
+    text = sum(min(file.size // 3, most) for file in content.files if file.form == "text")
+    return text + min(_MEDIA_TOKENS * sum(file.form == "media" for file in content.files), window // 4)
+
+
+def _user_entry(kind: Kind, turn: int, content: Content, window: int) -> Entry:
+    tokens = tokens_in(content.text) + _file_tokens(content, window) + _FRAME_TOKENS
+    return Entry(kind, turn, UserMessage(content), tokens)
+
+
+def _without_files(entry: Entry) -> Entry:
+    """A user's message, with only the names of its files."""
+    has_files = entry.kind == "user" and entry.message.content.has_files
+    return _user_entry("user", entry.turn, Content(entry.message.text), 0) if has_files else entry
 
 
 def _sendable(arguments: str) -> str:
     return "{}" if parse_arguments(arguments) is None else arguments
 
 
-def _tokens_of(turn: Turn) -> int:
+def _tokens_of(turn: Turn, window: int) -> int:
     parts = [turn.text, *[call.arguments for call in turn.calls], *[result.content.text for result in turn.results]]
-    return tokens_in("".join(parts)) + _FRAME_TOKENS * (1 + 2 * len(turn.calls))
+    tokens = tokens_in("".join(parts)) + _FRAME_TOKENS * (1 + 2 * len(turn.calls))
+    for result in turn.results:
+        if result.content.has_files:
+            tokens += _file_tokens(result.content, window)
+    return tokens
 
 
 def _cut(entry: Entry, tokens: int, *, whole_turn: bool) -> Entry:
@@ -172,13 +211,17 @@ def _cut(entry: Entry, tokens: int, *, whole_turn: bool) -> Entry:
     if whole_turn:
         calls = tuple(ToolCall(call.id, call.name, _cut_arguments(call.arguments, tokens)) for call in turn.calls)
         turn = replace(turn, text=head_and_tail(turn.text, tokens), calls=calls)
-    return Entry("turn", entry.turn, turn, _tokens_of(turn), sources, is_trimmed=True)
+    return Entry("turn", entry.turn, turn, _tokens_of(turn, 0), sources, is_trimmed=True)
 
 
 def _cut_result(result: ToolResult, source: Source, tokens: int) -> ToolResult:
-    """The two ends of what is shown are also the ends of the whole result, as long as each cut is harder."""
+    """The two ends of what is shown are also the ends of the whole result, as long as each cut is harder.
+
+    Of its files, only the names stay.
+    """
     text = head_and_tail(result.text, tokens, source.operation, source.length) if tokens < source.limit else result.text
-    return result if text is result.text else ToolResult(Content(text), result.is_error)
+    is_same = text is result.text and not result.content.has_files
+    return result if is_same else ToolResult(Content(text), result.is_error)
 
 
 def _cut_arguments(arguments: str, tokens: int) -> str:

@@ -29,9 +29,9 @@ StepStatus = Literal["PENDING", "RUNNING", "DONE", "FAILED", "SKIPPED"]
 RequestKind = Literal["approval", "question", "plan", "spec", "unknown_outcome", "recovery"]
 Decision = Literal["approve", "reject", "answer", "happened", "not_happened", "expired"]
 Relation = Literal["follow_up", "fork", "child"]
-WaitKind = Literal["person", "time", "children", "signal", "effect"]
+WaitKind = Literal["person", "time", "children", "signal", "effect", "thread"]
 Time = Annotated[float, Meta(ge=0, le=1e11)]  # seconds since 1970, within what a date can show
-NoteKind = Literal["resume", "retry", "loop", "correction"]
+NoteKind = Literal["resume", "retry", "loop", "correction", "output"]
 
 
 class Event(Struct, omit_defaults=True, tag_field="type", gc=False):  # trees of data, so never in a cycle
@@ -65,8 +65,21 @@ class TaskCreated(Event, tag="task_created"):
     user: str | None = None
     parent: str | None = None
     relation: Relation | None = None
-    parent_seq: int | None = None  # it sees the parent's events up to this one
+    parent_seq: int | None = None  # it sees the parent's events up to this one; a follow-up without it is queued
     start_at: Time | None = None
+    thread: str | None = None  # without it, a follow-up is in its parent's, and any other task starts its own
+    context: dict[str, Any] = {}
+
+
+class ThreadJoined(Event, tag="thread_joined"):
+    """The tasks that this one was queued behind have ended, and it takes over their conversation."""
+
+    parent_seq: Annotated[int, Meta(ge=1)]
+
+
+class SettingsChanged(Event, tag="settings_changed"):
+    config: Settings
+    by: str | None = None
 
 
 class Planning(Event, tag="planning"):
@@ -133,6 +146,9 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     operations: tuple[str, ...] = ()  # all of these have their results
     until: Time | None = None  # this time has come
     wakes_after: int | None = None  # a steering message with a higher number is queued
+    name: str | None = None  # of the signal, of the tool whose effect it is, or of the task that is ahead in the thread
+    since: Time | None = None  # when the wait for a signal began
+    effect_key: str | None = None
 
 
 class WaitOpened(Event, tag="wait_opened"):
@@ -140,6 +156,12 @@ class WaitOpened(Event, tag="wait_opened"):
 
     operation: str
     wait: Wait
+
+
+class WaitEnded(Event, tag="wait_ended"):
+    """The call that held the key of this operation's effect is no longer running."""
+
+    operation: str
 
 
 class Parked(Event, tag="parked"):
@@ -155,6 +177,14 @@ class Woke(Event, tag="woke"):
     """The time of a wait has come."""
 
 
+class Holder(Struct, frozen=True, gc=False):
+    """The call, in any task, that took the key of an effect which happens once."""
+
+    effect_key: str
+    operation: str
+    is_foreign: bool = False  # it is another user's, or its task has been deleted
+
+
 class RequestOpened(Event, tag="request_opened"):
     request: str
     kind: RequestKind
@@ -165,6 +195,7 @@ class RequestOpened(Event, tag="request_opened"):
     about: str | None = None  # the operation whose outcome is unknown
     expires_at: Time | None = None
     is_async: bool = False  # the work goes on meanwhile, and the next message is the answer
+    holder: Holder | None = None  # the call whose unknown outcome holds this operation back, by the key of its effect
 
 
 class RequestSettled(Event, tag="request_settled"):
@@ -225,6 +256,13 @@ class ContextCompressed(Event, tag="context_compressed"):
     usage: Usage = Usage()
 
 
+class FilesWithheld(Event, tag="files_withheld"):
+    """The model's provider refused a request with these files, and took it without. It gets only their names now."""
+
+    model: str
+    files: tuple[str, ...]
+
+
 class FailureHandled(Event, tag="failure_handled"):
     subject: str  # a model's name or an operation's id
     error: str
@@ -276,6 +314,7 @@ class ToolCallStarted(Event, tag="tool_call_started"):
     operation: str
     effect: Effect
     arguments: str | None = None  # set where references were filled in
+    effect_key: str | None = None  # set for an effect that happens once: this commit takes the key
 
 
 class ChildStarted(Event, tag="child_started"):
@@ -298,6 +337,15 @@ class ToolCallFinished(Event, tag="tool_call_finished"):
     late: bool = False  # the real result of a call that had been given up as UNKNOWN
     same_as: str | None = None  # not run: answered from this earlier operation
     reconciled: bool = False  # not run again: its hook found this result
+
+
+class OutcomeSettled(Event, tag="outcome_settled"):
+    """An unknown outcome has become known, other than through a request of this task."""
+
+    operation: str
+    decision: Literal["happened", "not_happened"]
+    text: str | None = None
+    by: str | None = None
 
 
 # Plans

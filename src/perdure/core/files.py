@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from perdure.core import secrets
 from perdure.core.errors import ConfigError
 
 MAX_FILES = 20  # in one message or result
@@ -59,8 +60,8 @@ class File:
 
     @cached_property
     def _ref(self) -> FileRef:
-        data = self.data
-        return FileRef(hashlib.sha256(data).hexdigest()[:40], self.media_type, self.name, len(data))
+        data = bytes_to_store(self)
+        return FileRef(digest_of(data), self.media_type, self.name, len(data))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and other._ref == self._ref
@@ -70,6 +71,18 @@ class File:
 
     def __repr__(self) -> str:
         return f"<File {self.name or self._ref.file}, {self.media_type}, {self._ref.size:,} bytes>"
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:40]
+
+
+def bytes_to_store(file: File) -> bytes:
+    """A text file is scrubbed of secrets, as all other text is."""
+    data = file.data
+    if not (isinstance(file._data, bytes) and _TEXT.fullmatch(file.media_type) and secrets.may_be_in(data)):
+        return data
+    return secrets.scrub(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def ref_of(file: File | FileRef) -> FileRef:

@@ -13,11 +13,13 @@ from perdure.core.messages import Turn
 from perdure.core.notes import task_state
 from perdure.core.outline import Outline
 from perdure.core.state import State, Work
+from perdure.core.status import CLAIMABLE, Status
 from perdure.core.steps import Steps
 from perdure.core.text import shorten
 from perdure.core.waits import Waits
 
 TITLE_CHARACTERS = 80
+_WAS_CANCELLED = "[CANCELLED] A person cancelled the work on the message above. Go on with it only if you are asked to."
 
 # The events of an ordinary turn, which change neither what the task waits for nor its outline.
 _OF_A_TURN = (e.ModelReplied, e.ToolCallStarted, e.ToolCallFinished)
@@ -36,20 +38,39 @@ def begin(
         settings=event.config,
         parent=event.parent,
         relation=event.relation,
+        thread=event.thread or (parent.thread if parent and event.relation == "follow_up" else task),
+        context=event.context,
+        first_seq=0 if is_queued(event) else 1,
         created_at=at,
         updated_at=at,
         seq=1,
         lifecycle=Lifecycle(at, event.start_at),
         journal=Journal(),
-        waits=Waits(() if event.start_at is None else (e.Wait("time", until=event.start_at),)),
+        waits=Waits(),
         outline=Outline(),
         work=Work(Conversation(event.config.max_context_tokens), Steps(), engine()) if engine else None,
     )
-    if parent is not None:
-        _inherit(state, parent)
+    state.waits.blocked = _before_start(state, 0)
+    if parent is not None and state.first_seq:
+        _inherit(state, parent, is_own_round=event.thread is not None)
     if state.work is not None:
         _say_first(state.conversation, event.prompt)
     return state
+
+
+def is_queued(event: e.TaskCreated) -> bool:
+    return event.relation == "follow_up" and event.parent_seq is None
+
+
+def join(state: State, parent: State) -> None:
+    """Call this just before `thread_joined` is applied, with the state at its `parent_seq`, which is used up."""
+    if state.first_seq:
+        raise BadLog("the task is not queued in a thread")
+    own = state.work.conversation.entries if state.work else []
+    _inherit(state, parent, is_own_round=True)
+    for entry in own:
+        state.conversation.say(entry.kind, entry.message.content)
+    state.first_seq = state.seq + 1
 
 
 def apply(state: State, event: e.Event, at: float) -> None:
@@ -59,7 +80,7 @@ def apply(state: State, event: e.Event, at: float) -> None:
             _apply_to_engine(work, event, state)
         if event.to is not None:
             lifecycle.move(event.to, at)
-            waits.move(event.to, at, lifecycle.start_at)
+            waits.move(event.to, _before_start(state, at))
         lifecycle.apply(event)
         journal.apply(event, at)
         if isinstance(event, _OF_A_TURN):
@@ -80,6 +101,8 @@ def _apply_turn(work: Work, event: e.Event, journal: Journal) -> None:
         work.conversation.add_turn(event)
     elif isinstance(event, e.ToolCallFinished) and not event.late:
         _pass_result_on(work, journal.operations[event.operation])
+        if event.output.has_files:
+            work.conversation.note_files(event.output)
 
 
 def _apply_other(state: State, event: e.Event, at: float) -> None:
@@ -93,14 +116,34 @@ def _apply_other(state: State, event: e.Event, at: float) -> None:
         work.steps.apply(event, journal, work.conversation)
     waits.apply(event, at, state.status, journal)
     state.outline.apply(event)
-    if isinstance(event, e.RequestSettled) and event.decision in ("happened", "not_happened"):
-        request = waits.requests[event.request].opened
-        if request.about is not None:
-            journal.resolve(request, event)
-        if request.about is not None and work is not None:
-            work.conversation.show_result(journal.operations[request.about])
-            if request.about == request.operation:
-                work.steps.end(request.about)
+    match event:
+        case e.RequestSettled(decision="happened" | "not_happened"):
+            request = waits.requests[event.request].opened
+            if request.about is not None:
+                _resolve(state, request.about, event, is_awaited=request.about == request.operation)
+        case e.OutcomeSettled():
+            _resolve(state, event.operation, event, is_awaited=False)
+        case e.ThreadJoined():
+            if state.first_seq != state.seq + 1:
+                raise BadLog("the task that it was queued behind is missing")
+            state.lifecycle.begin_clock(at)
+            waits.blocked = _before_start(state, at) if state.status in CLAIMABLE else ()
+        case e.SettingsChanged():
+            state.settings = event.config
+
+
+def _before_start(state: State, at: float) -> tuple[e.Wait, ...]:
+    if not state.first_seq:
+        return (e.Wait("thread", name=state.parent),)
+    return (e.Wait("time", until=state.lifecycle.start_at),) if (state.lifecycle.start_at or 0) > at else ()
+
+
+def _resolve(state: State, about: str, verdict: e.RequestSettled | e.OutcomeSettled, *, is_awaited: bool) -> None:
+    state.journal.resolve(about, verdict, is_awaited=is_awaited)
+    if state.work is not None:
+        state.work.conversation.show_result(state.operation(about))
+        if is_awaited:
+            state.work.steps.end(about)
 
 
 def _pass_result_on(work: Work, operation: Operation) -> None:
@@ -120,11 +163,15 @@ def _apply_to_engine(work: Work, event: e.Event, state: State) -> None:
             work.engine_error = f"event {state.seq + 1} of task {state.id} ({type(error).__name__}: {error})"
 
 
-def _inherit(state: State, parent: State) -> None:
-    """A follow-up or a fork takes over the conversation and the doubts. Plans, requests and counters stay behind."""
+def _inherit(state: State, parent: State, *, is_own_round: bool) -> None:
+    """A follow-up or a fork takes over the conversation and the doubts. Plans, requests and counters stay behind.
+
+    `is_own_round` keeps earlier messages that no engine has read out of its prompt. Format 1's follow-ups had them.
+    """
+    event = "this task was forked" if state.relation == "fork" else "its task ended"
     for operation in parent.journal.with_status(Outcome.RUNNING):
         operation.effect = operation.effect or Effect.UNSAFE  # a delegation has none, and its child may act
-        parent.journal.finish(given_up(operation, "it was still running at the point where this task was forked"))
+        parent.journal.finish(given_up(operation, f"it was still running at the point where {event}"))
         if parent.work is not None:
             _pass_result_on(parent.work, operation)
     state.journal, state.title = parent.journal.inherited_by_next(), state.title or parent.title
@@ -132,6 +179,10 @@ def _inherit(state: State, parent: State) -> None:
         work.conversation, work.steps = before.conversation, before.steps
         work.conversation.window, work.conversation.instruction = state.settings.max_context_tokens, None
         work.steps.inherit(state.journal)
+        if is_own_round:
+            work.steps.read += len(work.steps.unread(work.conversation))
+            if parent.status is Status.CANCELLED:
+                work.conversation.say("note", Content(_WAS_CANCELLED))
         if type(before.engine) is type(work.engine):
             work.engine, work.engine_error = before.engine._inherited(), before.engine_error
 

@@ -41,8 +41,9 @@ def _upgraded_note(values: dict[str, Any]) -> dict[str, Any] | None:
 def downgraded(event: e.Event) -> e.Event:
     """The event as release 1 can read it: its content is plain text."""
     contents = {name: it for name, it in msgspec.structs.asdict(event).items() if isinstance(it, Content)}
-    has_files = any(content.files for content in contents.values())
-    if has_files or not isinstance(event, _WRITABLE):
+    has_files = any(content.has_files for content in contents.values())
+    is_wider = isinstance(event, e.TaskCreated) and (event.thread or event.context or event.config.output)
+    if has_files or is_wider or not isinstance(event, _WRITABLE):
         raise not_yet("This")
     return msgspec.structs.replace(event, **{name: Content(content.text) for name, content in contents.items()})
 

@@ -35,6 +35,7 @@ class Operation(Struct, gc=False, omit_defaults=True):
     interruption: e.ToolCallInterrupted | None = None  # of the latest attempt
     requests: tuple[str, ...] = ()
     wait: e.Wait | None = None  # what it waits for, other than a person
+    effect_key: str | None = None  # set where it took the key of an effect that happens once
     told: e.ToolCallFinished | None = None  # the result that its engine went on from, whatever was found out later
 
     @property
@@ -46,8 +47,17 @@ class Operation(Struct, gc=False, omit_defaults=True):
         return self.interruption is not None and not self.interruption.ended
 
     @property
+    def signal(self) -> str | None:
+        """The name of the signal whose value is its result."""
+        return self.wait.name if self.wait and self.wait.kind == "signal" else None
+
+    @property
     def took_s(self) -> float | None:
         return None if self.started_at is None or self.finished_at is None else self.finished_at - self.started_at
+
+    def takes_signal_at(self, at: float) -> bool:
+        """A value that comes after the deadline still tells what came of a tool's call, but ends no other wait."""
+        return self.effect is not None or self.wait is None or self.wait.until is None or at <= self.wait.until
 
 
 class Journal(Struct, omit_defaults=True):
@@ -87,6 +97,9 @@ class Journal(Struct, omit_defaults=True):
         names = {*self.open, *self.unresolved, *self.doubts}
         return sorted(map(self.operations.__getitem__, names), key=lambda each: each.position)
 
+    def own_unsettled(self) -> list[Operation]:
+        return [each for each in self.unsettled() if each.position >= self.inherited]
+
     def inherited_by_next(self) -> "Journal":
         """The journal that a follow-up or a fork begins with. This one is used up."""
         return Journal(self.operations, self.total, self.total, doubts=self.doubts, turns=self.turns)
@@ -96,7 +109,8 @@ class Journal(Struct, omit_defaults=True):
             self._finished(event, at)
         elif isinstance(event, e.ToolCallStarted):
             operation = self.operations[event.operation]
-            operation.effect, operation.interruption = event.effect, None
+            operation.effect, operation.effect_key = event.effect, event.effect_key or operation.effect_key
+            operation.interruption = operation.wait = None
             operation.arguments = event.arguments or operation.arguments
             operation.started_at, operation.finished_at = at, None
             operation.attempts += 1
@@ -120,19 +134,18 @@ class Journal(Struct, omit_defaults=True):
         if result.outcome is Outcome.UNKNOWN and operation.effect is Effect.UNSAFE and operation.id not in self.doubts:
             self.doubts.append(operation.id)
 
-    def resolve(self, request: e.RequestOpened, verdict: e.RequestSettled) -> None:
-        """Apply what a person has said of an unknown outcome."""
-        doubt = self.operations[request.about or ""]
+    def resolve(self, about: str, verdict: e.RequestSettled | e.OutcomeSettled, *, is_awaited: bool) -> None:
+        """Apply what a person has said of an unknown outcome. `is_awaited`: its engine has not gone on without it."""
+        doubt = self.operations[about]
         if not _discard(self.doubts, doubt.id) or doubt.status is not Outcome.UNKNOWN:  # its real result came first
             return
         doubt.interruption = None
-        is_awaited = doubt.id == request.operation  # its own engine waits for the verdict, and not a repeat of it
         if verdict.decision == "happened":
             doubt.output = Content(f"A person confirmed that it happened. {verdict.text or ''}".strip())
             doubt.told = e.ToolCallFinished(doubt.id, Outcome.SUCCEEDED, doubt.output) if is_awaited else doubt.told
             self._set(doubt, Outcome.SUCCEEDED)
         elif is_awaited:
-            doubt.told = None
+            doubt.told = doubt.wait = None
             self._set(doubt, Outcome.NOT_STARTED)
         else:
             doubt.output = Content("A person confirmed that it did not happen.")
@@ -161,7 +174,13 @@ class Journal(Struct, omit_defaults=True):
                     operation.attempts -= 1
                     self._set(operation, Outcome.NOT_STARTED)
             case e.WaitOpened():
-                self.operations[event.operation].wait = event.wait
+                operation = self.operations[event.operation]
+                operation.wait = event.wait
+                if operation.status is Outcome.RUNNING:  # the attempt has ended well, whatever had interrupted it
+                    operation.interruption = None
+                    self._set(operation, Outcome.RUNNING)
+            case e.WaitEnded():
+                self.operations[event.operation].wait = None
             case e.UsageAdded() | e.ContextCompressed():
                 self.usage += event.usage
             case e.StageStarted() | e.StepStarted() | e.StepFinished() | e.PlanConfirmed():
@@ -206,7 +225,8 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
 def succeeded(operation: str, output: Content) -> e.ToolCallFinished:
     if len(text := output.text) > MAX_RESULT_CHARACTERS:
         half = MAX_RESULT_CHARACTERS // 2
-        output = Content(f"{text[:half]}\n[... {len(text) - 2 * half} characters were not stored ...]\n{text[-half:]}")
+        gap = f"[... {len(text) - 2 * half} characters were not stored ...]"
+        output = output.with_text(f"{text[:half]}\n{gap}\n{text[-half:]}")
     return e.ToolCallFinished(operation, Outcome.SUCCEEDED, output)
 
 

@@ -17,6 +17,7 @@ class Lifecycle(Struct, omit_defaults=True):
     status: Status = Status.PENDING
     worked_s: float = 0  # up to `status_since`
     pause_requested: bool = False
+    paused_by: str | None = None  # who last asked for a pause: a person, or the parent task
     result: Any = None
     failure: e.Failed | None = None
     retries: int = 0  # by a person
@@ -46,7 +47,7 @@ class Lifecycle(Struct, omit_defaults=True):
             if event.outcome is not e.Outcome.UNKNOWN and not event.late:
                 self.crashes = 0
         elif isinstance(event, e.PauseRequested):
-            self.pause_requested = True
+            self.pause_requested, self.paused_by = True, event.by
         elif isinstance(event, e.Completed):
             self.result = event.result
         elif isinstance(event, e.Failed):
@@ -56,6 +57,10 @@ class Lifecycle(Struct, omit_defaults=True):
             self.crashes += 1
         elif isinstance(event, e.RetryStarted):
             self._retry(event)
+
+    def begin_clock(self, at: float) -> None:
+        """The time for which a task was queued in its thread does not count, even if it was resumed meanwhile."""
+        self.worked_s, self.start_at = 0, max(self.start_at or 0, at)
 
     def _retry(self, event: e.RetryStarted) -> None:
         self.failure = None

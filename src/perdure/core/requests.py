@@ -6,13 +6,14 @@ from typing import Any
 from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.errors import ConfigError, NotFound, Refused
-from perdure.core.events import Decision, Event, RequestKind
+from perdure.core.events import Decision, Event, Outcome, RequestKind
 from perdure.core.journal import OPEN, not_run
 from perdure.core.state import NotInSnapshot, State
 from perdure.core.status import ENDED
 from perdure.core.transitions import awaits_recovery, cancelling, refusal, resuming, sending, waking
 from perdure.core.waits import Request
 
+LATE_RESULT = "the call's own result"  # stands where a person's name would
 DECISIONS: dict[RequestKind, tuple[Decision, ...]] = {
     "approval": ("approve", "reject"),
     "question": ("answer", "reject"),
@@ -48,7 +49,7 @@ def settling(
         raise Refused(
             f"Task {state.id} is {state.status}, and asks about an unknown call only before it would repeat it."
         )
-    request = _find(state, name)
+    request = find(state, name)
     opened = request.opened
     if (opened.expires_at or now) < now:
         raise Refused(f"Request {opened.request} was {_PAST['expired']}.")
@@ -56,7 +57,7 @@ def settling(
         ways = " or ".join(_PAST[each] for each in DECISIONS[opened.kind])
         raise Refused(f"Request {opened.request} is of kind {opened.kind}, so it can only be {ways}.")
     if decision == "not_happened" and is_held and opened.about and state.operation(opened.about).may_be_alive:
-        raise Refused(f"Operation {opened.about} is still running, and may yet take effect. Wait until it has ended.")
+        raise still_running(opened.about)
     if opened.kind == "recovery" and decision == "answer":
         decision, text = _read_choice(opened, text or "")
     if opened.request == awaits_recovery(state) and decision == "approve":
@@ -75,6 +76,20 @@ def settled(state: State, is_held: bool, event: e.RequestSettled) -> Iterator[Ev
         yield from cancelling(state, is_held, event.by)
     else:
         yield from waking(state)
+
+
+def still_running(operation: str) -> Refused:
+    return Refused(f"Operation {operation} is still running, and may yet take effect. Wait until it has ended.")
+
+
+def learning(state: State, is_held: bool, result: e.ToolCallFinished) -> Iterator[Event]:
+    """Record the real result of a call that may have been given up as UNKNOWN, and settle the requests about it."""
+    name = result.operation
+    yield e.ToolCallFinished(name, result.outcome, result.output, late=state.operation(name).status is Outcome.UNKNOWN)
+    decision: Decision = "happened" if result.outcome is Outcome.SUCCEEDED else "not_happened"
+    for request in [each.opened.request for each in state.waits.unanswered() if each.opened.about == name]:
+        yield from settled(state, is_held, e.RequestSettled(request, decision, by=LATE_RESULT))
+    yield from waking(state)
 
 
 def expiring(state: State, is_held: bool, now: float) -> Iterator[Event]:
@@ -96,7 +111,7 @@ def abandoning(state: State, operations: Sequence[str], why: str) -> list[Event]
     return events
 
 
-def _find(state: State, name: str | None) -> Request:
+def find(state: State, name: str | None) -> Request:
     candidates = [] if state.status in ENDED else state.waits.open_requests
     known = state.waits.requests
     if name is None and len(candidates) > 1:

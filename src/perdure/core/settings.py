@@ -25,6 +25,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fallback_model: str | None = None
     fallback_options: dict[str, Any] = {}
     instructions: str = ""
+    output: dict[str, Any] | None = None  # the JSON schema of the result
     tools: tuple[str, ...] = ()
     toolsets: tuple[str, ...] = ()
     delegates: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, NotRequired, TypeVar
 
 from typing_extensions import TypedDict  # Pydantic, which makes the OpenAPI schema, needs this one before Python 3.12
 
-from perdure.core.events import RequestKind, StepStatus
+from perdure.core.events import RequestKind, StepStatus, WaitKind
 
 T = TypeVar("T")
 
@@ -45,6 +45,7 @@ class Operation(TypedDict):
     attempts: int
     arguments: str
     output: str | None
+    same_as: str | None  # the operation that it was answered from, in place of being run
     turn: int
     started_at: str | None
     finished_at: str | None
@@ -60,13 +61,47 @@ class Request(TypedDict):
     arguments: Any
     created_at: str
     expires_at: str | None
-    agent: NotRequired[str]  # this and the title are given in the inbox
-    title: NotRequired[str]
+    user: str | None
+    agent: str
+    approvers: str | None
+    title: NotRequired[str]  # given in the inbox
 
 
 class QueuedMessage(TypedDict):
     text: str
     steer: bool
+
+
+class FileInfo(TypedDict):
+    id: str
+    name: str | None
+    media_type: str
+    size: int
+
+
+class WaitsFor(TypedDict):
+    kind: WaitKind
+    name: str | None  # of the request, the signal or the tool; or the id of the task that it waits for
+
+
+class Message(TypedDict):
+    role: Literal["user", "assistant"]
+    text: str
+    files: list[FileInfo]
+    calls: list[Operation]
+    task: str
+    at: str
+
+
+class Erased(TypedDict):
+    tasks: list[str]
+    schedules: list[str]
+
+
+class Signal(TypedDict):
+    name: str
+    value: Any  # the first that was sent
+    at: str
 
 
 class TaskSummary(TypedDict):
@@ -92,6 +127,11 @@ class TaskSummary(TypedDict):
     worker: str | None
     parent: str | None
     relation: str | None
+    thread: str
+    key: str | None
+    context: Json
+    files: list[FileInfo]
+    waits_for: WaitsFor | None
     quarantined: bool
     usage: Usage
     requests: list[Request]
@@ -131,6 +171,7 @@ class Schedule(TypedDict):
     last_task: str | None
     skipped: int
     prompt: str
+    context: Json
     paused: bool
 
 

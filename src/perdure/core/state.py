@@ -5,12 +5,12 @@ from typing import Any
 from msgspec import Struct
 
 from perdure.core.conversation import Conversation
-from perdure.core.events import Relation, RequestKind, RequestSettled
+from perdure.core.events import Outcome, Relation, RequestKind, RequestSettled
 from perdure.core.journal import OPEN, Journal, Operation
 from perdure.core.lifecycle import Lifecycle
 from perdure.core.outline import Outline
 from perdure.core.settings import Settings
-from perdure.core.status import Status
+from perdure.core.status import ENDED, Status
 from perdure.core.steps import Steps
 from perdure.core.waits import Request, Waits
 
@@ -36,6 +36,9 @@ class State(Struct):
     settings: Settings
     parent: str | None
     relation: Relation | None
+    thread: str
+    context: dict[str, Any]
+    first_seq: int  # the event from which on it has its parent's history; 0 while it is queued in its thread
     created_at: float
     updated_at: float
     seq: int
@@ -61,7 +64,7 @@ class State(Struct):
 
     @property
     def deadline(self) -> float | None:
-        return self.lifecycle.deadline(self.settings.timeout)
+        return self.lifecycle.deadline(self.settings.timeout) if self.first_seq else None
 
     def operation(self, name: str) -> Operation:
         return self.journal.operations[name]
@@ -77,6 +80,10 @@ class State(Struct):
     def is_pending(self, operation: Operation) -> bool:
         """Whether its engine has no result to go on from: it is open, or a person is being asked about it."""
         return operation.status in OPEN or any(name in self.waits.open_requests for name in operation.requests)
+
+    def is_stranded(self, operation: Operation) -> bool:
+        """Whether the call is RUNNING in a task that has ended. It stays so, for a retry to deal with."""
+        return operation.status is Outcome.RUNNING and operation.effect is not None and self.status in ENDED
 
     def next_request_id(self) -> str:
         return f"{self.id}-r{self.waits.requests_opened + 1}"

@@ -20,6 +20,7 @@ class Step(Struct, gc=False, omit_defaults=True):
     began: int | None = None
     ended: int | None = None
     is_void: bool = False  # its result no longer stands, so the next replay makes the call again
+    is_optional: bool = False  # it was taken after a step that is void, so the code may now go another way
 
 
 class Steps(Struct, omit_defaults=True):
@@ -27,6 +28,7 @@ class Steps(Struct, omit_defaults=True):
     clock: int = 0
     prompt: Content | None = None  # of the round
     history: int = 0  # how many messages the conversation had when the round began
+    files: int = 0  # and how many files
     read: int = 0  # how many of the user's messages the engine has had
 
     def unread(self, conversation: Conversation) -> list[Content]:
@@ -41,12 +43,13 @@ class Steps(Struct, omit_defaults=True):
                 if event.begins_round:
                     messages = self.unread(conversation)[: event.count - self.read]
                     self.prompt = Content(*(part for message in messages for part in message.parts))
-                    self.recorded, self.history = [], len(conversation.entries)
+                    self.recorded, self.history, self.files = [], len(conversation.entries), len(conversation.files)
                 self.read = event.count
             case e.EngineNoted(position=int(position)):
                 kept = set(event.kept)
                 self.recorded = [it for it in self.recorded if it.position >= position or it.operation in kept]
             case e.StepsReplaced():
+                self._loosen([old for old, new in event.replaced.items() if new is None])
                 for old, new in event.replaced.items():
                     self._replace(old, new)
 
@@ -62,6 +65,12 @@ class Steps(Struct, omit_defaults=True):
         for step in self.recorded:
             if journal.operations[step.operation].told is None:
                 self._replace(step.operation, None)
+
+    def _loosen(self, voided: list[str]) -> None:
+        ends = [step.ended for step in map(self._find, voided) if step and step.ended]
+        for step in self.recorded if ends else ():
+            if step.began and step.began > min(ends):
+                step.is_optional, step.began, step.ended = True, None, None
 
     def _replace(self, old: str, new: str | None) -> None:
         if (step := self._find(old)) is not None:

@@ -8,6 +8,7 @@ from perdure.core.errors import Refused
 from perdure.core.events import Event, Outcome
 from perdure.core.journal import Operation, given_up
 from perdure.core.notes import resume_note, retry_note
+from perdure.core.settings import Settings
 from perdure.core.state import State
 from perdure.core.status import ENDED, WORKING, Status
 from perdure.core.text import one_line
@@ -51,7 +52,9 @@ def waking(state: State) -> Iterator[Event]:
 def _why(wait: e.Wait) -> str:
     if wait.kind == "time":
         return "it sleeps" if wait.wakes_after is not None else "its model's provider asked for a wait"
-    return "its child tasks are at work" if wait.kind == "children" else f"it waits for its {wait.kind}"
+    if wait.kind == "effect":
+        return f"another call of {wait.name} with the same effect is running"
+    return "its child tasks are at work" if wait.kind == "children" else f"it waits for the signal {wait.name}"
 
 
 def pausing(state: State, is_held: bool, by: str | None) -> Iterator[Event]:
@@ -96,9 +99,9 @@ def cancelled(state: State, *, unconfirmed: bool = False, by: str | None = None)
     if state.journal.children and state.status is Status.CANCELLING:  # the last of them to end finishes the change
         return
     for operation in _running(state):
-        unconfirmed |= operation.interruption is None
+        unconfirmed |= operation.interruption is None and operation.signal is None
         yield given_up(operation, "the task was cancelled")
-    unconfirmed |= any(operation.may_be_alive for operation in _own(state))
+    unconfirmed |= any(operation.may_be_alive for operation in state.journal.own_unsettled())
     yield e.Cancelled(unconfirmed, by)
 
 
@@ -134,9 +137,9 @@ def delivering(state: State, *, answer_has_ended: bool) -> Iterator[Event]:
 
 def recovering(state: State, worker: str, is_gone: bool) -> Iterator[Event]:
     """What follows the loss of a task's holder. `is_gone` says that its processes were seen to have ended."""
-    for operation in _own(state):
+    for operation in state.journal.own_unsettled():
         before = operation.interruption
-        if before is None and operation.status is Outcome.RUNNING and operation.effect is not None:
+        if before is None and operation.status is Outcome.RUNNING and operation.effect and not operation.signal:
             yield e.ToolCallInterrupted(operation.id, "its worker was lost", is_gone, worker)
         elif before and not before.ended and before.worker == worker and is_gone:
             yield e.ToolCallInterrupted(operation.id, before.cause, True, worker)
@@ -182,10 +185,6 @@ def refusal(state: State, done: str) -> Refused:
     return Refused(f"Task {task} is {state.status}, so it cannot be {done}. {advice}")
 
 
-def _own(state: State) -> list[Operation]:
-    return [each for each in state.journal.unsettled() if each.position >= state.journal.inherited]
-
-
 def _running(state: State) -> list[Operation]:
     return state.journal.with_status(Outcome.RUNNING)
 
@@ -194,3 +193,8 @@ def _place(state: State) -> str:
     step = f" in step {state.outline.running}" if state.outline.running else ""
     calls = ", ".join(f"{each.tool}({one_line(each.arguments, 80)})" for each in _running(state))
     return f"during {calls}{step}" if calls else f"between calls{step}"
+
+
+def changing(state: State, settings: Settings | None, by: str | None) -> Iterator[Event]:
+    if settings is not None and settings != state.settings:
+        yield e.SettingsChanged(settings, by)

@@ -8,7 +8,9 @@ from msgspec import Struct
 
 from perdure.core import shapes
 from perdure.core.content import Content
-from perdure.core.events import Outcome, Record
+from perdure.core.effects import Effect
+from perdure.core.events import Outcome, Record, WaitKind
+from perdure.core.files import FileRef
 from perdure.core.journal import Operation
 from perdure.core.messages import Usage
 from perdure.core.secrets import mask
@@ -47,6 +49,16 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     wake_at: float | None = None
     requests: list[Any] = []  # of `shapes.Request`; a list must not fail on one that another release wrote
     unknowns: int = 0
+    waits_for: tuple[str, str | None] | None = None  # unless that is a person or a time, which the fields above tell
+
+
+class Particulars(Struct):
+    """What a list shows of a task that is kept outside its row."""
+
+    thread: str | None = None  # unless that is the task's id
+    key: str | None = None
+    context: dict[str, Any] = {}
+    files: list[FileRef] = []
 
 
 class Row(Struct):
@@ -95,8 +107,24 @@ def summary_of(state: State) -> Summary:
         lifecycle.recoveries,
         waits.wake_at if waits.blocked else None,
         [request_json(state, each) for each in waits.unanswered()] if is_asking else [],
-        sum(each.status is Outcome.UNKNOWN for each in journal.in_doubt()) if journal.doubts else 0,
+        _unknowns(state) if journal.doubts or (journal.open and lifecycle.status in ENDED) else 0,
+        _waits_for(state) if waits.blocked else None,
     )
+
+
+def _unknowns(state: State) -> int:
+    stranded = filter(state.is_stranded, state.journal.with_status(Outcome.RUNNING))
+    doubts = sum(each.status is Outcome.UNKNOWN for each in state.journal.in_doubt())
+    return doubts + sum(each.effect is Effect.UNSAFE for each in stranded)
+
+
+def _waits_for(state: State) -> tuple[str, str | None] | None:
+    for wait in state.waits.blocked:
+        if wait.kind == "children":
+            return wait.kind, next(filter(None, map(state.journal.children.get, wait.operations)), None)
+        if wait.kind not in ("person", "time"):
+            return wait.kind, wait.name
+    return None
 
 
 def phase_of(state: State) -> str:
@@ -115,12 +143,19 @@ def phase_of(state: State) -> str:
     return "observing" if state.journal.has_fresh_results else "responding"
 
 
-def row_json(row: Row) -> shapes.TaskSummary:
-    """A task as lists give it."""
+def summary_in(row: Row) -> Summary:
     try:
-        summary = msgspec.json.decode(row.summary, type=Summary)
+        return msgspec.json.decode(row.summary, type=Summary)
     except msgspec.DecodeError:  # the log is the truth, and one damaged row must not stop a list
-        summary = Summary("idle", row.created_at, Usage(), error="Its summary is damaged; `show` reads its log.")
+        return Summary("idle", row.created_at, Usage(), error="Its summary is damaged; `show` reads its log.")
+
+
+def row_json(row: Row, particulars: Particulars) -> shapes.TaskSummary:
+    """A task as lists give it."""
+    summary = summary_in(row)
+    requests = [] if row.quarantine else summary.requests
+    waits_for = ("person", requests[0].get("id")) if requests else summary.waits_for
+    waits_for = waits_for or (("time", None) if summary.wake_at else None)
     return {
         "id": row.id,
         "agent": row.agent,
@@ -142,13 +177,18 @@ def row_json(row: Row) -> shapes.TaskSummary:
         "worker": row.worker,
         "parent": row.parent,
         "relation": row.relation,
+        "thread": particulars.thread or row.id,
+        "key": particulars.key,
+        "context": particulars.context,
+        "files": list(map(file_json, particulars.files)),
+        "waits_for": {"kind": cast(WaitKind, waits_for[0]), "name": waits_for[1]} if waits_for else None,
         "quarantined": row.quarantine is not None,
         "usage": cast(shapes.Usage, msgspec.structs.asdict(summary.usage)),
-        "requests": [] if row.quarantine else summary.requests,
+        "requests": [{"approvers": None, **each, "user": row.user, "agent": row.agent} for each in requests],  # type: ignore[typeddict-item]
     }
 
 
-def task_json(row: Row, state: State) -> shapes.TaskDetails:
+def task_json(row: Row, state: State, particulars: Particulars) -> shapes.TaskDetails:
     """A task in full."""
     journal = state.journal
     latest = journal.latest(JOURNAL_LENGTH)
@@ -156,7 +196,9 @@ def task_json(row: Row, state: State) -> shapes.TaskDetails:
     unresolved = [each for each in older if each.status in (Outcome.RUNNING, Outcome.UNKNOWN)]
     summary = msgspec.json.encode(summary_of(state))
     return {
-        **row_json(msgspec.structs.replace(row, status=state.status.value, seq=state.seq, summary=summary)),
+        **row_json(
+            msgspec.structs.replace(row, status=state.status.value, seq=state.seq, summary=summary), particulars
+        ),
         "config": _plain(state.settings),
         "steps": [{"title": step.title, "status": step.status} for step in state.outline.steps],
         "operations": [operation_json(state, each) for each in unresolved + latest],
@@ -168,6 +210,7 @@ def task_json(row: Row, state: State) -> shapes.TaskDetails:
 def operation_json(state: State, operation: Operation) -> shapes.Operation:
     # An interrupted call stays RUNNING in the fold, so that whoever runs the task next deals with it.
     is_left = operation.status is Outcome.RUNNING and operation.interruption and state.status not in WORKING
+    is_left = is_left or state.is_stranded(operation)
     return {
         "id": operation.id,
         "tool": operation.tool,
@@ -177,6 +220,7 @@ def operation_json(state: State, operation: Operation) -> shapes.Operation:
         "attempts": operation.attempts,
         "arguments": masked(operation.arguments, ARGUMENT_CHARACTERS),
         "output": None if operation.output is None else masked(operation.text, OUTPUT_CHARACTERS),
+        "same_as": operation.told.same_as if operation.told else None,
         "turn": operation.turn,
         "started_at": iso(operation.started_at),
         "finished_at": iso(operation.finished_at),
@@ -195,7 +239,14 @@ def request_json(state: State, request: Request) -> shapes.Request:
         "arguments": opened.arguments,
         "created_at": iso(request.at),
         "expires_at": iso(opened.expires_at),
+        "user": state.user,
+        "agent": state.agent,
+        "approvers": None,
     }
+
+
+def file_json(file: FileRef) -> shapes.FileInfo:
+    return {"id": file.file, "name": file.name, "media_type": file.media_type, "size": file.size}
 
 
 def event_json(record: Record) -> shapes.Event:

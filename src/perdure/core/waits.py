@@ -51,20 +51,23 @@ class Waits(Struct, omit_defaults=True):
             return wait.request not in self.open_requests
         if wait.wakes_after is not None and self.is_steered(wait.wakes_after):
             return True
+        if wait.kind == "effect" and wait.operations[0] in journal.open:
+            return journal.operations[wait.operations[0]].wait is None
         return bool(wait.operations) and not any(name in journal.open for name in wait.operations)
 
     def wake(self, journal: Journal) -> None:
         if any(self.is_over(wait, journal) for wait in self.blocked):
             self.blocked = ()
 
-    def move(self, status: Status, at: float, start_at: float | None) -> None:
+    def move(self, status: Status, before_start: tuple[Wait, ...]) -> None:
+        """`before_start` is what the task must wait for before it does any work at all."""
         if status is Status.WAITING_USER:
             others = [wait for wait in self.blocked if wait.request is None]
             self.blocked = (*others, *(Wait("person", request=name) for name in self.open_requests))
         elif status in (Status.CANCELLING, Status.CANCELLED, Status.COMPLETED):
             self.blocked, self.open_requests = (), []
-        elif status in WORKING and (start_at or 0) > at:
-            self.blocked = (Wait("time", until=start_at),)
+        elif status in WORKING and before_start:
+            self.blocked = before_start
         elif any(wait.request is None for wait in self.blocked):
             self.blocked = ()  # after a pause or a failure the engine runs again, and finds what it still waits for
 

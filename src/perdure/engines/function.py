@@ -2,8 +2,9 @@
 
 import copy
 import json
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, overload
 
 import msgspec
 
@@ -11,17 +12,26 @@ from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.durations import Duration
 from perdure.core.engine_state import EngineState
-from perdure.core.errors import ConfigError
-from perdure.core.messages import Message, Native, ToolCall, ToolResult, Turn, UserMessage
+from perdure.core.errors import ConfigError, TaskFailed
+from perdure.core.files import File, FileRef
+from perdure.core.messages import Message, Native, Reply, ToolCall, ToolResult, ToolSpec, Turn, UserMessage
 from perdure.core.shapes import Json
 from perdure.core.state import State
-from perdure.engines.replayed import OneAtATime, as_result
+from perdure.engines.replayed import as_result
 from perdure.runtime.port import (
+    ATTEMPTS,
+    BadOutput,
     BuiltInRun,
+    OneAtATime,
+    OutputType,
     as_json,
+    asking_for,
 )
+from perdure.tools.failures import ToolError
+from perdure.tools.signature import name_of
 from perdure.tools.tool import Tool
 
+T = TypeVar("T")
 MAX_CHECKPOINT_BYTES = 1024 * 1024
 
 
@@ -40,7 +50,11 @@ class TaskContext:
 
     def __init__(self, run: BuiltInRun[FunctionState], tools: Mapping[str, Tool]) -> None:
         self.task_id = run.task_id
-        self.prompt: str = run.prompt.text
+        self.user = run.task.user
+        self.thread = run.task.thread
+        self.context: dict[str, Any] = copy.deepcopy(run.task.context)
+        self.prompt: str = Content(*(part for part in run.prompt.parts if not isinstance(part, FileRef))).text
+        self.files: Sequence[File] = run.files_at_prompt()  # those of the thread up to the prompt, the oldest first
         self.checkpoint: Any = copy.deepcopy(run.own.checkpoint)  # the latest that was saved for this prompt
         self.previous: Any = copy.deepcopy(run.own.previous)  # the last that was saved for the prompt before
         self._run = run
@@ -49,38 +63,62 @@ class TaskContext:
 
     async def call(self, tool: str | Callable[..., Any], /, **arguments: Any) -> str:
         """The result, as text. Raises ToolError, with `may_have_acted` where the outcome is UNKNOWN."""
-        name = tool if isinstance(tool, str) else tool.__name__
-        return (await self._in_turn(lambda: self._run.call(name, arguments))).text
+        return (await self._in_turn.call(self._name_of(tool), arguments)).text
 
-    async def model(self, messages: str | Sequence[Json], *, tools: bool = False) -> Json:
+    def step(self, tool: str | Callable[..., Any], /, **arguments: Any) -> Coroutine[Any, Any, Any]:
+        """As `call`, but it gives the tool's own value, as the type that the tool declares, and steps may overlap.
+
+        A step takes its place in the order when it is called, and runs when it is awaited.
+        """
+        name = self._name_of(tool)
+        return self._run.uncatchably(self._run.call_for_value(self._tools.get(name, name), arguments))
+
+    @overload
+    async def model(self, messages: str | Sequence[Json], *, tools: bool = False, output: None = None) -> Json: ...
+    @overload
+    async def model(self, messages: str | Sequence[Json], *, output: type[T]) -> T: ...
+    @overload
+    async def model(self, messages: str | Sequence[Json], *, output: Any) -> Any: ...
+    async def model(self, messages: str | Sequence[Json], *, tools: bool = False, output: Any = None) -> Any:
         """The agent's model's reply, as {"role": "assistant", "text", "calls": [{"id", "tool", "arguments"}]}.
 
-        A message is such a reply, {"role": "user", "text"} or {"role": "tool", "id", "text"}. With `tools`, the model
-        is offered the agent's; making the calls is left to the function.
+        A message is such a reply, {"role": "user", "text", "files"?} or {"role": "tool", "id", "text"}. With `tools`,
+        the model is offered the agent's; making the calls is left to the function. With `output`, this gives a value
+        of that type instead.
         """
-        given = [{"role": "user", "text": messages}] if isinstance(messages, str) else messages
-        text, history = as_json(given, "A message"), list(_history(given))
-        specs = [tool.spec for tool in self._tools.values()] if tools else []
-        reply = await self._in_turn(lambda: self._run.model_as(history, specs, text, given[-1]["text"]))
+        given = [{"role": "user", "text": messages}] if isinstance(messages, str) else list(messages)
+        if output is not None:
+            if tools:
+                raise ConfigError("A request can have tools or an output type. Ask for the typed answer in another.")
+            return await self._typed_answer(given, OutputType(output))
+        reply = await self._reply(given, [tool.spec for tool in self._tools.values()] if tools else [])
         calls = [{"id": it.id, "tool": it.name, "arguments": json.loads(it.arguments)} for it in reply.calls]
         return {"role": "assistant", "text": reply.text, "calls": calls, "native": msgspec.to_builtins(reply.native)}
 
+    async def patched(self, name: str) -> bool:
+        """True, unless the task had already passed this point under older code, which did not ask for this name."""
+        return await self._run.patched(name)
+
+    async def wait_for(self, name: str, timeout: Duration | None = None) -> Any:
+        """The value of the signal with this name, waited for at no cost. Raises TimeoutError."""
+        return await self._in_turn.wait_for(name, timeout)
+
     async def ask(self, question: str, options: Sequence[str] = ()) -> str:
         """A person's answer. Raises ToolError if they decline, or the deadline passes."""
-        return await self._in_turn(lambda: self._run.ask(question, options))
+        return await self._in_turn.ask(question, options)
 
     async def sleep(self, duration: Duration) -> None:
         """Wait at no cost. A steering message ends the wait early."""
-        await self._in_turn(lambda: self._run.sleep(duration))
+        await self._in_turn.sleep(duration)
 
     async def delegate(self, *jobs: tuple[Any, str]) -> list[str]:
         """Run a child task for each agent and prompt, side by side. Raises ToolError for the first that fails."""
         named = [(getattr(agent, "name", agent), prompt) for agent, prompt in jobs]
-        return [result.text for result in await self._in_turn(lambda: self._run.delegate(*named))]
+        return [result.text for result in await self._in_turn.delegate(*named)]
 
     async def messages(self) -> list[str]:
         """The steering messages that have come. Any other message is the prompt of a new run, after this one."""
-        return await self._in_turn(self._run.steering)
+        return await self._in_turn.steering()
 
     async def save(self, checkpoint: Any) -> None:
         """After any later stop, the function starts with this as `checkpoint`, and must go on from just here."""
@@ -89,7 +127,44 @@ class TaskContext:
             raise ConfigError(f"The checkpoint has {size:,} bytes. The limit is {MAX_CHECKPOINT_BYTES:,}.")
         if (value := json.loads(text)) != checkpoint:
             raise ConfigError("The checkpoint is not JSON: it has a tuple, or a key that is no string.")
-        await self._in_turn(lambda: self._run.save(checkpoint=value))
+        await self._in_turn.save(checkpoint=value)
+
+    def _name_of(self, tool: str | Callable[..., Any]) -> str:
+        """A function may be among the agent's tools under another name, and a partial has none of its own."""
+        if isinstance(tool, str | Tool):
+            return tool if isinstance(tool, str) else tool.name
+        if named := next((name for name, each in self._tools.items() if each.function == tool), None):
+            return named
+        if isinstance(tool, partial):  # by its name, it would run without the arguments that it has fixed
+            raise ConfigError(f"This partial of {name_of(tool)} is not among the agent's tools. Give the same object.")
+        return name_of(tool)
+
+    def _reply(
+        self, given: list[Json], specs: list[ToolSpec], flaw_in: Callable[[str], str | None] = lambda text: None
+    ) -> Awaitable[Reply]:
+        text, history = as_json(given, "A message"), list(_history(given))
+        return self._in_turn.model_as(history, specs, text, given[-1]["text"], flaw_in)
+
+    async def _typed_answer(self, given: list[Json], output: OutputType) -> Any:
+        def flaw_in(text: str) -> str | None:
+            try:
+                output.from_answer(text)
+            except BadOutput as error:
+                return f"The model's answer did not fit its type in {ATTEMPTS} tries: {error}."
+            return None
+
+        given = [*given, {"role": "user", "text": asking_for(output.schema)}]
+        for _ in range(ATTEMPTS - 1):
+            reply = await self._reply(given, [])
+            try:
+                return output.from_answer(reply.text)
+            except BadOutput as error:
+                said = {"role": "assistant", "text": reply.text, "native": msgspec.to_builtins(reply.native)}
+                given += [said, {"role": "user", "text": error.correction}]
+        try:  # the last try fails as a step, so that a retry of the task asks again
+            return output.from_answer((await self._reply(given, [], flaw_in)).text)
+        except ToolError as error:
+            raise TaskFailed("bad_output", str(error)) from error
 
 
 class Function:
@@ -117,6 +192,6 @@ def _history(given: Sequence[Json]) -> Iterator[Message]:
                 answers = tuple(results.get(call.id, ToolResult(Content("Not executed."), True)) for call in calls)
                 yield Turn(it["text"], calls, answers, it.get("native") and Native(**it["native"]))
             elif it["role"] != "tool":
-                yield UserMessage(Content(it["text"]))
+                yield UserMessage(Content(it["text"], *it.get("files", ())))
     except (KeyError, TypeError) as error:
         raise ConfigError(f'A message lacks a field ({error}). Write {{"role": "user", "text": "..."}}.') from error

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from perdure.core.settings import Settings
 from perdure.models.protocol import Model
+from perdure.runtime.output import OutputType
 from perdure.tools.tool import Tool
 from perdure.tools.toolset import Toolset
 
@@ -14,13 +15,18 @@ class AgentSpec(Protocol):
 
     name: str
     concurrency: int | None
+    output: OutputType | None
     tools: Mapping[str, Tool]
     toolsets: Mapping[str, Toolset]
 
     @property
     def delegates(self) -> Mapping[str, "AgentSpec"]: ...
 
-    def task_settings(self, mode: str | None = None) -> Settings:
+    @property
+    def description(self) -> str:
+        """What an agent that may delegate to this one is told of it."""
+
+    def task_settings(self, mode: str | None, context: Mapping[str, Any]) -> Settings:
         """The settings that a new task gets."""
 
     def model_for(self, name: str, options: Mapping[str, Any]) -> Model: ...

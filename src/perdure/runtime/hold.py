@@ -6,6 +6,7 @@ engine, and records what its activities were waiting for. So one step that waits
 """
 
 import asyncio
+import copy
 import random
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
@@ -18,12 +19,15 @@ from typing import Any, NoReturn, TypeVar
 
 from perdure.core.errors import ConfigError, StoreError
 from perdure.core.events import Event, Wait
+from perdure.core.files import File, FileRef, stored_file
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
 from perdure.runtime.agent import AgentSpec
 from perdure.runtime.failures import Breaker
 from perdure.runtime.log.task_log import Decide, Stopped, TaskLog
+from perdure.store import files
 from perdure.store.dialect import Rider
+from perdure.tools.context import ToolContext
 from perdure.tools.tool import Tool
 
 T = TypeVar("T")
@@ -90,20 +94,23 @@ class Hold:
         self.shared = shared
         self.now = log.store.now
         self.add = log.add
-        self.folder = Path(log.state.settings.folder or ".").absolute()
         self.is_leaving = False  # the worker wants to hand the task back
         self.is_evicted = False  # and can wait no longer for running calls
         self.is_overdue = False  # the task has used its time limit
         self.stragglers: dict[asyncio.Future[Any], bool] = {}  # work that outlived its call: whether it may act
         self.activities: dict[Activity, None] = {}
-        # These three are about the engine's present run.
+        self.loop = asyncio.get_running_loop()
+        self._checks: dict[Callable[[], None], None] = {}
+        self.begin_run()
+        log.on_news = self.notify
+
+    def begin_run(self) -> None:
+        """Reset what holds for one run of the engine. The task's settings may have changed since the last."""
         self.is_halted = False  # nothing more may start in it
         self.failure: BaseException | None = None  # why, if that fails the task
         self.is_unwinding = False  # it has been cancelled
-        self.loop = asyncio.get_running_loop()
-        self._checks: dict[Callable[[], None], None] = {}
+        self.folder = Path(self.state.settings.folder or ".").absolute()
         self._tools: dict[str, Tool] | None = None
-        log.on_news = self.notify
 
     @property
     def state(self) -> State:
@@ -150,6 +157,26 @@ class Hold:
                         raise ConfigError(f"Two tools are named {tool.name}. Give {toolset.name} a prefix, and retry.")
             self._tools = found | {name: agent.tools[name] for name in settings.tools if name in agent.tools}
         return self._tools
+
+    def tool_context(self, operation: str) -> ToolContext:
+        state = self.log.state
+        return ToolContext(
+            *(state.id, operation, state.journal.operations[operation].attempts, self.folder, self.shared.hold_fds),
+            user=state.user,
+            thread=state.thread,
+            context=copy.deepcopy(state.context) if state.context else {},
+            files=tuple(map(self.file, state.conversation.files)),
+        )
+
+    def file(self, ref: FileRef) -> File:
+        """It holds no bytes, and reads them from the store when it is asked for them."""
+
+        def read() -> bytes:
+            if (data := self.log.store.read_blocking(files.read, ref.file)) is None:
+                raise FileNotFoundError(f"The file {ref.name or ref.file} has been deleted from the store.")
+            return data
+
+        return stored_file(ref, read)
 
     async def decide(self, decide: Decide) -> None:
         """Store a decision, unless a stop was recorded first: then raise Stopped."""

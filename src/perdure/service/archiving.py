@@ -1,14 +1,22 @@
 """Moving tasks between the store and files, and deleting them. The files are on this node, so only an admin may."""
 
+import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from perdure.core.errors import ConfigError, Refused
-from perdure.core.shapes import TaskDetails
-from perdure.runtime.upkeep import archive, cleanup
+from perdure.core import checks
+from perdure.core.errors import ConfigError, Refused, StopTimeout
+from perdure.core.shapes import Erased, TaskDetails
+from perdure.runtime import controls
+from perdure.runtime.upkeep import archive, children, cleanup
+from perdure.runtime.upkeep.recovery import Recovery
 from perdure.service import reading
-from perdure.service.authority import Caller, require_admin, visible_task
+from perdure.service.authority import Caller, require_admin, user_for, visible_task
 from perdure.service.node import Node
+from perdure.store import schedules, tasks
+
+AGAIN_S = 0.1
 
 
 async def export(node: Node, caller: Caller, task: str, file: str | os.PathLike[str]) -> TaskDetails:
@@ -30,6 +38,32 @@ async def import_folder(node: Node, caller: Caller, folder: Path) -> tuple[list[
 
 async def delete(node: Node, caller: Caller, task: str) -> None:
     await cleanup.delete(node.store, await visible_task(node, caller, task, must_exist=True))
+
+
+async def erase(node: Node, caller: Caller, user: str) -> Erased:
+    """Cancel and delete the user's tasks, with their files, and remove the user's schedules."""
+    store, user = node.store, user_for(caller, checks.label("" if user is None else user, "user")) or ""
+    erased: Erased = {"tasks": [], "schedules": [it.id for it in await store.read(schedules.every, user)]}
+    for schedule in erased["schedules"]:
+        await store.write(schedules.remove, schedule)
+    deadline = store.now() + controls.STOP_S
+    while True:
+        for row in await store.read(tasks.of_user, user):  # the newest first, so that no queued task gets to begin
+            if row.finished_at is None:
+                with suppress(Refused, StopTimeout):  # so that all are told before any is waited for
+                    await controls.cancel(store, row.id, caller.user or None, wait_s=0.001)
+        await children.sweep(store)
+        erased["tasks"] += await cleanup.erase(store, user)
+        if not (left := await store.read(tasks.of_user, user)):
+            return erased
+        if store.now() > deadline:
+            raise StopTimeout(
+                f"{len(erased['tasks'])} tasks were erased, but the work of task {left[0].id} has not stopped "
+                f"(cancel_timeout), so {len(left)} are left. Erase again when it has.",
+                "cancel_timeout",
+            )
+        await asyncio.sleep(AGAIN_S)
+        await Recovery(store).sweep()
 
 
 async def clean_up(node: Node, caller: Caller, *, dry_run: bool) -> list[str]:

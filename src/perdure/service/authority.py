@@ -3,6 +3,7 @@
 import getpass
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from perdure.core import checks
 from perdure.core.errors import ConfigError, Forbidden, NotFound
@@ -40,6 +41,13 @@ def user_for(caller: Caller, named: str | None) -> str | None:
     if str(named or "").strip() not in ("", caller.user):
         require_admin(caller, "name another user")
     return checks.label(named, "user") if caller.admin else caller.user
+
+
+def context_for(caller: Caller, given: object) -> dict[str, Any]:
+    """Tools trust a task's context, so only the application may set it."""
+    if given is not None and given != {}:
+        require_admin(caller, "set a task's context")
+    return checks.context(given)
 
 
 async def visible_task(node: Node, caller: Caller, given: str, *, must_exist: bool = False) -> str:

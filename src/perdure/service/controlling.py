@@ -1,12 +1,25 @@
 """Changing a task from outside. Each control gives the task as `show` does, or raises Refused."""
 
+import json
+from typing import Any
+
+import msgspec
+
 from perdure.core import checks
+from perdure.core.errors import Refused
 from perdure.core.events import Decision
-from perdure.core.shapes import TaskDetails
+from perdure.core.scrubbing import scrubbed
+from perdure.core.settings import Settings
+from perdure.core.shapes import Signal, TaskDetails
+from perdure.core.views import iso
 from perdure.runtime import controls
+from perdure.runtime.log import history
 from perdure.service import reading
-from perdure.service.authority import Caller, visible_task
+from perdure.service.authority import Caller, require_admin, visible_task
 from perdure.service.node import Node
+from perdure.service.submitting import with_model
+
+MAX_SIGNAL_BYTES = 1024 * 1024
 
 
 async def pause(node: Node, caller: Caller, task: str, *, wait_s: float | None = None) -> TaskDetails:
@@ -14,8 +27,9 @@ async def pause(node: Node, caller: Caller, task: str, *, wait_s: float | None =
     return await reading.show(node, caller, task)
 
 
-async def resume(node: Node, caller: Caller, task: str) -> TaskDetails:
-    await controls.resume(node.store, task := await visible_task(node, caller, task), caller.user or None)
+async def resume(node: Node, caller: Caller, task: str, *, refresh: bool = False) -> TaskDetails:
+    task = await visible_task(node, caller, task)
+    await controls.resume(node.store, task, caller.user or None, await _change(node, caller, task, refresh, None))
     return await reading.show(node, caller, task)
 
 
@@ -24,9 +38,36 @@ async def cancel(node: Node, caller: Caller, task: str) -> TaskDetails:
     return await reading.show(node, caller, task)
 
 
-async def retry(node: Node, caller: Caller, task: str) -> TaskDetails:
-    await controls.retry(node.store, task := await visible_task(node, caller, task))
+async def retry(
+    node: Node, caller: Caller, task: str, *, model: str | None = None, refresh: bool = False
+) -> TaskDetails:
+    task = await visible_task(node, caller, task)
+    await controls.retry(node.store, task, caller.user or None, await _change(node, caller, task, refresh, model))
     return await reading.show(node, caller, task)
+
+
+async def _change(node: Node, caller: Caller, task: str, refresh: bool, model: str | None) -> Settings | None:
+    """The settings that the task is to go on with. Its mode stays, and so does a child's share of a budget."""
+    if not checks.flag(refresh, "refresh") and model is None:
+        return None
+    state = (await history.load(node.store, task, history.Reading())).state
+    settings = old = state.settings
+    if refresh:
+        settings = node.agent(state.agent).task_settings(None, state.context)
+        if settings.engine != old.engine:
+            raise Refused(f"Task {task} began on the engine {old.engine}, and its agent now has {settings.engine}.")
+        kept = ("mode", "max_total_tokens", "max_cost_usd") if state.relation == "child" else ("mode",)
+        settings = msgspec.structs.replace(settings, **{name: getattr(old, name) for name in kept})
+    return with_model(settings, model, caller, task)
+
+
+async def signal(node: Node, caller: Caller, name: str, value: Any = None) -> Signal:
+    """Gives the signal as it stands, which has the value of an earlier one of that name if there was one."""
+    require_admin(caller, "send a signal")
+    name, value = checks.signal_name(name), checks.json_value(value, "The signal's value", MAX_SIGNAL_BYTES)
+    await node.store.require_current("A signal")
+    first = await controls.signal(node.store, name, json.dumps(scrubbed(value, is_content=True)).encode())
+    return {"name": first.name, "value": json.loads(first.value), "at": iso(first.at)}
 
 
 async def decide(
@@ -35,5 +76,5 @@ async def decide(
     """Settle a request; the task's only one, if `request` is None."""
     task, has_text = await visible_task(node, caller, task), decision == "answer" or (text or "").strip()
     text = checks.text(text, "answer" if decision == "answer" else "note") if has_text else None
-    await controls.settle(node.store, task, request, decision, text, caller.user or None)
+    await controls.settle(node.store, task, request, decision, text, caller.user or None, caller.admin)
     return await reading.show(node, caller, task)

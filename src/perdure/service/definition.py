@@ -1,6 +1,8 @@
 """An agent as the runtime uses it: its parts, and the copy of its settings that a new task gets."""
 
-from collections.abc import Mapping
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -13,9 +15,13 @@ from perdure.engines import ClaudeCode, Codex
 from perdure.engines.orchestrator import Orchestrator
 from perdure.models.names import restored
 from perdure.models.protocol import Model
+from perdure.runtime.output import OutputType
 from perdure.runtime.port import Engine
+from perdure.tools.failures import describe
 from perdure.tools.tool import Tool
 from perdure.tools.toolset import Toolset
+
+__all__ = ["MAX_DEPTH", "Definition", "OutputType"]
 
 MAX_DEPTH = 5  # how deeply delegates may nest
 
@@ -31,11 +37,18 @@ class Definition:
     toolsets: Mapping[str, Toolset]
     delegates: Mapping[str, "Definition"]
     settings: Settings  # without the models, which `task_settings` adds
+    output: OutputType | None = None
+    instructions: Callable[[dict[str, Any]], str] | None = None  # a function of the context, in place of the settings'
     _restored: dict[bytes, Model] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
         return max((each.depth + 1 for each in self.delegates.values()), default=0)
+
+    @property
+    def description(self) -> str:
+        """What a function makes of a context is for this agent's model alone, so its docstring stands in."""
+        return self.settings.instructions or (inspect.isroutine(self.instructions) and self.instructions.__doc__) or ""
 
     def engine_for(self, settings: Settings) -> Engine:
         if settings.engine == self.engine.name:
@@ -58,29 +71,44 @@ class Definition:
             self._restored[key] = restored(name, options, own)
         return self._restored[key]
 
-    def task_settings(self, mode: str | None = None) -> Settings:
-        is_orchestrated = self.engine.name == Orchestrator.name
-        if self.model is None and is_orchestrated:
+    def task_settings(self, mode: str | None, context: Mapping[str, Any]) -> Settings:
+        for agent in self.family():
+            agent._check_models()  # noqa: SLF001
+        chosen = checks.choice(self.settings.mode if mode is None else mode, "mode", get_args(Mode))
+        if chosen != "build" and self.engine.name != Orchestrator.name:
+            raise ConfigError(f"The mode {chosen} is the orchestrator's, and agent {self.name} has another engine.")
+        return msgspec.structs.replace(
+            self.settings,
+            mode=chosen,
+            instructions=self._instructions_for(context),
+            model=self.model and self.model.name,
+            model_options=self.model.options() if self.model else {},
+            fallback_model=self.fallback and self.fallback.name,
+            fallback_options=self.fallback.options() if self.fallback else {},
+        )
+
+    def _instructions_for(self, context: Mapping[str, Any]) -> str:
+        if self.instructions is None:
+            return self.settings.instructions
+        try:
+            text = self.instructions(copy.deepcopy(dict(context)))
+        except Exception as error:
+            raise ConfigError(
+                f"The instructions of agent {self.name} failed on this context: {describe(error)}."
+            ) from error
+        if not isinstance(text, str):
+            raise ConfigError(f"The instructions of agent {self.name} gave a {type(text).__name__}. Return a string.")
+        return text
+
+    def _check_models(self) -> None:
+        if self.model is None and self.engine.name == Orchestrator.name:
             raise ConfigError(f'Agent {self.name} has no model. Give it one, as in model="anthropic:NAME".')
-        for delegate in self.delegates.values():
-            delegate.task_settings()
         for model in self._family_models() if self.settings.max_cost_usd is not None else ():
             if not model.has_price:
                 raise ConfigError(
                     f"Agent {self.name} has max_cost_usd, but the price of {model.name} is unknown. "
                     "Give its model object a price=(input, output), or use max_total_tokens."
                 )
-        chosen = checks.choice(self.settings.mode if mode is None else mode, "mode", get_args(Mode))
-        if chosen != "build" and not is_orchestrated:
-            raise ConfigError(f"The mode {chosen} is the orchestrator's, and agent {self.name} has another engine.")
-        return msgspec.structs.replace(
-            self.settings,
-            mode=chosen,
-            model=self.model and self.model.name,
-            model_options=self.model.options() if self.model else {},
-            fallback_model=self.fallback and self.fallback.name,
-            fallback_options=self.fallback.options() if self.fallback else {},
-        )
 
     def family(self) -> list["Definition"]:
         return [self, *(each for delegate in self.delegates.values() for each in delegate.family())]

@@ -1,8 +1,9 @@
 """Following a task as it happens, and waiting for it. Nothing here writes to the store."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, nullcontext
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack, aclosing, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from perdure.core import checks
@@ -11,12 +12,14 @@ from perdure.core.errors import ConfigError, Quarantined, TaskCancelled, TaskFai
 from perdure.core.events import Chunk, Record
 from perdure.core.shapes import Event, TaskDetails, TaskSummary
 from perdure.core.status import ENDED, Status
-from perdure.core.views import event_json, row_json
+from perdure.core.views import Particulars, Row, event_json, row_json
 from perdure.runtime.log import following, history
 from perdure.service import reading
 from perdure.service.authority import Caller, visible_task
 from perdure.service.node import Node
+from perdure.store.task_poller import Watched
 
+RELOOK_S = 2  # the tasks that one waits for can change unseen, as when a new child asks a person at once
 _AT_REST = ENDED | {Status.WAITING_USER}  # even if a worker still holds the task, for a program or a late result
 
 
@@ -70,9 +73,12 @@ async def events(node: Node, caller: Caller, task: str, after: int, *, follow: b
 
 
 async def until(node: Node, caller: Caller, task: str, condition: Callable[[TaskSummary], bool]) -> TaskSummary:
-    """Wait for a condition that cannot come true while a worker is working on the task."""
+    """Wait for a condition that cannot come true while a worker is working on the task.
+
+    It is given, and this gives, the task's row alone: without its thread, key, context and files.
+    """
     with node.store.poller.of(task := await visible_task(node, caller, task)) as watched:
-        while not condition(listed := row_json(row := await reading.row_of(node, caller, task))):
+        while not condition(listed := row_json(row := await reading.row_of(node, caller, task), Particulars())):
             if row.quarantine:
                 raise Quarantined(f"Task {task}: {row.quarantine}")
             await watched.until(
@@ -98,13 +104,56 @@ async def result(node: Node, caller: Caller, task: str, timeout: Duration | None
         raise TaskFailed(ended["reason"] or "", ended["error"] or "")
     if ended["status"] == Status.CANCELLED:
         raise TaskCancelled(f"Task {ended['id']} was cancelled.")
-    return ended["result"]
+    agent = node.agents.get(ended["agent"])
+    if agent is None or agent.output is None:
+        return ended["result"]
+    if (await history.load(node.store, ended["id"], history.Reading())).state.settings.output is None:
+        return ended["result"]  # it was submitted before its agent had the type
+    try:
+        return agent.output.from_json(ended["result"])
+    except ValueError as error:
+        raise ConfigError(
+            f"The result of task {ended['id']} does not fit the output type that its agent has now: {error}. "
+            "`show` gives it as JSON."
+        ) from None
 
 
 async def wait(node: Node, caller: Caller, task: str, timeout: Duration | None = None) -> TaskDetails:
     async with _within(timeout):
-        await until(node, caller, task, is_at_rest)
+        await until_at_rest(node, caller, task)
     return await reading.show(node, caller, task)
+
+
+async def until_at_rest(node: Node, caller: Caller, task: str) -> None:
+    """Wait until the task is at rest, or waits for another task that needs a person."""
+
+    def waits_for_tasks(listed: TaskSummary) -> bool:
+        return listed["waits_for"] is not None and listed["waits_for"]["kind"] in ("children", "thread")
+
+    while not is_at_rest(listed := await until(node, caller, task, lambda it: is_at_rest(it) or waits_for_tasks(it))):
+        row, others = await reading.row_of(node, caller, task), await reading.awaited_by(node, listed["id"])
+        if row.seq == listed["seq"]:
+            if any(map(reading.needs_a_person, others)):
+                return
+            await _until_one_settles(node, [row, *others])
+
+
+async def _until_one_settles(node: Node, rows: Sequence[Row]) -> None:
+    """Wait until one of the tasks has moved on and is no longer being worked on, or for RELOOK_S at most."""
+
+    def check(watched: Watched, row: Row) -> None:
+        if watched.mark[:2] > (row.seq, row.epoch) and (watched.mark.worker is None or watched.mark.status in _AT_REST):
+            has_settled.set()
+
+    has_settled = asyncio.Event()
+    with ExitStack() as watching, suppress(TimeoutError):
+        for row in rows:
+            watched = watching.enter_context(node.store.poller.of(row.id))
+            watched.callbacks.append(callback := partial(check, watched, row))
+            watching.callback(watched.callbacks.remove, callback)
+            callback()
+        async with asyncio.timeout(RELOOK_S):
+            await has_settled.wait()
 
 
 async def attach(node: Node, caller: Caller, task: str) -> TaskDetails:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from perdure.core.errors import StoreError
 from perdure.core.shapes import Json
-from perdure.core.views import row_json
+from perdure.service import reading
 from perdure.service.authority import Caller
 from perdure.service.node import Node
 from perdure.store import tasks
@@ -28,7 +28,7 @@ class _Backlog:
 
 class ListUpdates:
     def __init__(self, node: Node) -> None:
-        self._store = node.store
+        self._node, self._store = node, node.store
         self._backlogs: set[_Backlog] = set()
 
     async def of(self, caller: Caller) -> AsyncGenerator[Json, None]:
@@ -59,7 +59,7 @@ class ListUpdates:
 
     async def _distribute(self, owners: dict[str, str | None]) -> None:
         rows = await self._store.read(tasks.get_many, list(owners)) if 0 < len(owners) <= MAX_CHANGES else []
-        messages = {row.id: {"type": "status", "task": row_json(row)} for row in rows}
+        messages = {task["id"]: {"type": "status", "task": task} for task in await reading.listed(self._node, rows)}
         for backlog in self._backlogs:
             if mine := [task for task, owner in owners.items() if backlog.owner in (None, owner)]:
                 backlog.is_overrun |= not rows or len(backlog.tasks) > MAX_CHANGES

@@ -1,20 +1,22 @@
 """Looking at tasks as they are now. Nothing here writes to the store."""
 
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 import msgspec
 
 from perdure.core import checks
 from perdure.core.errors import ConfigError, NotFound
+from perdure.core.files import File, stored_file
+from perdure.core.moments import Moment, timestamp
 from perdure.core.shapes import Check, Page, Request, Stream, TaskDetails, TaskSummary
 from perdure.core.status import Status
-from perdure.core.views import JOURNAL_LENGTH, Row, row_json, task_json
+from perdure.core.views import JOURNAL_LENGTH, Particulars, Row, row_json, summary_in, task_json
 from perdure.runtime.log import history
 from perdure.service.authority import Caller, user_for, visible_task
 from perdure.service.node import Node
-from perdure.store import kin, partial_replies, tasks
-from perdure.store.tasks import Filter
+from perdure.store import files, finding, kin, partial_replies, tasks, threads
+from perdure.store.finding import Filter
 
 MAX_LISTED = 100_000
 
@@ -25,18 +27,61 @@ async def show(node: Node, caller: Caller, task: str) -> TaskDetails:
     task = await visible_task(node, caller, task)
     try:
         row, state, _ = await history.load(node.store, task, history.Reading(operations=JOURNAL_LENGTH))
-        return task_json(row, state)
+        return await _with_holdup(node, task_json(row, state, (await _particulars(node, [row]))[task]))
     except history.Damaged as error:  # shown as quarantined; only the next writer marks its row so
-        row = await row_of(node, caller, task)
-        listed, warnings = row_json(msgspec.structs.replace(row, quarantine=error.cause)), []
+        row, warnings = msgspec.structs.replace(await row_of(node, caller, task), quarantine=error.cause), []
     except history.TooNew as error:
-        listed, warnings = await summary(node, caller, task), [str(error)]
-    return {**listed, "config": None, "steps": [], "operations": [], "queued": [], "warnings": warnings}
+        row, warnings = await row_of(node, caller, task), [str(error)]
+    [shown] = await listed(node, [row])
+    return {**shown, "config": None, "steps": [], "operations": [], "queued": [], "warnings": warnings}
 
 
 async def summary(node: Node, caller: Caller, task: str) -> TaskSummary:
-    """The task as a list gives it, which takes one row and none of its log."""
-    return row_json(await row_of(node, caller, task))
+    """The task as a list gives it, which takes none of its log."""
+    return (await listed(node, [await row_of(node, caller, task)]))[0]
+
+
+async def listed(node: Node, rows: Sequence[Row]) -> list[TaskSummary]:
+    particulars = await _particulars(node, rows) if rows else {}
+    return [row_json(row, particulars[row.id]) for row in rows]
+
+
+async def _particulars(node: Node, rows: Sequence[Row]) -> dict[str, Particulars]:
+    return await node.store.read(finding.particulars, [row.id for row in rows], await node.store.is_current())
+
+
+def needs_a_person(row: Row) -> bool:
+    """Even if a worker still holds the task, as it does for a program that waits or for a late result."""
+    is_asking = row.status == Status.PAUSED or bool(summary_in(row).requests)
+    return row.status == Status.WAITING_USER or (is_asking and row.worker is None) or row.quarantine is not None
+
+
+async def awaited_by(node: Node, task: str) -> list[Row]:
+    """The unfinished tasks that this one waits for: its descendants, or those at the front of its thread."""
+    rows = await node.store.read(lambda connection: tasks.get_many(connection, kin.awaited_by(connection, task)))
+    return sorted((row for row in rows if row.finished_at is None), key=lambda row: row.created_at)
+
+
+async def _with_holdup(node: Node, task: TaskDetails) -> TaskDetails:
+    """Name the task that this one waits for in the end, above all if that one needs a person."""
+    if (wait := task["waits_for"]) and wait["kind"] in ("children", "thread"):
+        rows = await awaited_by(node, task["id"])
+        if holdup := next(filter(needs_a_person, rows), None):
+            wait["name"] = holdup.id
+            task["warnings"].append(f"It waits for task {holdup.id}, which needs a person: perdure show {holdup.id}")
+        elif rows and wait["kind"] == "thread":
+            wait["name"] = rows[0].id
+    return task
+
+
+async def file(node: Node, caller: Caller, task: str, file: str) -> File:
+    """A file of the task, or of an earlier task of its thread."""
+    row, store = await row_of(node, caller, task), node.store
+    own = await store.read(lambda it: files.of_tasks(it, threads.line(it, row.id))) if await store.is_current() else []
+    ref = next((ref for _, ref in own if ref.file == file), None)
+    if ref is None or (data := await store.read(files.read, file)) is None:
+        raise NotFound(f"Task {row.id} has no file {file!r:.100}. Its files are listed under `files`.")
+    return stored_file(ref, data)
 
 
 async def row_of(node: Node, caller: Caller, task: str) -> Row:
@@ -51,14 +96,14 @@ async def check(node: Node, caller: Caller, task: str) -> Check:
         None, (await store.read(partial_replies.read, {row.id: (0, 0)})).get(row.id, ())
     )
     stream: Stream | None = {"id": reply.stream, "cursor": reply.length} if reply and row.worker else None
-    listed = row_json(row)
-    return {"status": listed["status"], "seq": row.seq, "asking": bool(listed["requests"]), "stream": stream}
+    shown = row_json(row, Particulars())
+    return {"status": shown["status"], "seq": row.seq, "asking": bool(shown["requests"]), "stream": stream}
 
 
 async def descendants(node: Node, caller: Caller, task: str) -> list[TaskSummary]:
     task = await visible_task(node, caller, task)
     rows = await node.store.read(lambda connection: tasks.get_many(connection, kin.descendants(connection, task)))
-    return list(map(row_json, rows))
+    return await listed(node, rows)
 
 
 async def find(
@@ -70,6 +115,12 @@ async def find(
     user: str | None = None,
     parent: str | None = None,
     search: str | None = None,
+    thread: str | None = None,
+    key: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    since: Moment | None = None,
+    until: Moment | None = None,
+    unknown: bool | None = None,
     limit: int,
     cursor: str | None = None,
 ) -> Page[TaskSummary]:
@@ -81,7 +132,15 @@ async def find(
         user=user_for(caller, _unless_blank(user)),
         parent=checks.label(_unless_blank(parent), "parent"),
         search=checks.label(_unless_blank(search), "search"),
+        thread=checks.label(thread, "thread"),
+        key=checks.label(key, "key"),
+        context=checks.context(context),
+        since=None if since is None else timestamp(since, node.store.now(), "since", looks_back=True),
+        until=None if until is None else timestamp(until, node.store.now(), "until", looks_back=True),
+        has_unknowns=None if unknown is None else checks.flag(unknown, "unknown"),
     )
+    if only.thread or only.context:
+        await node.store.require_current("Finding tasks by thread or context")
     return await _page(node, only, limit, cursor)
 
 
@@ -104,9 +163,9 @@ async def _page(node: Node, only: Filter, limit: int, cursor: str | None) -> Pag
         before = msgspec.json.decode(bytes.fromhex(cursor), type=_Cursor) if cursor else None
     except (ValueError, msgspec.DecodeError):
         raise ConfigError("The cursor is not one that this server gave. Pass the `next` of a page as it is.") from None
-    rows = await node.store.read(tasks.newest, msgspec.structs.replace(only, before=before), limit + 1)
+    rows = await node.store.read(finding.newest, msgspec.structs.replace(only, before=before), limit + 1)
     following = msgspec.json.encode((rows[-2].created_at, rows[-2].id)).hex() if len(rows) > limit else None
-    return {"items": list(map(row_json, rows[:limit])), "next": following}
+    return {"items": await listed(node, rows[:limit]), "next": following}
 
 
 def _unless_blank(text: str | None) -> str | None:

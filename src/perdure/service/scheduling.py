@@ -1,13 +1,17 @@
 """Schedules. One is named by its id, the beginning of that, or its name."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import msgspec
 
 from perdure.core import checks, secrets, shapes
 from perdure.core.errors import ConfigError, NotFound, Refused
+from perdure.core.scrubbing import scrubbed
 from perdure.core.views import iso
 from perdure.runtime.log import creation
 from perdure.runtime.upkeep.schedules import Order, next_after, read_cron, read_zone
-from perdure.service.authority import Caller, user_for
+from perdure.service.authority import Caller, context_for, user_for
 from perdure.service.node import Node
 from perdure.store import schedules
 from perdure.store.schedules import Schedule
@@ -26,11 +30,14 @@ async def add(
     name: str | None = None,
     user: str | None = None,
     mode: str | None = None,
+    context: Mapping[str, Any] | None = None,
 ) -> shapes.Schedule:
     store, user, found, name = node.store, user_for(caller, user), node.agent(agent), checks.label(name, "name")
-    settings, cron, zone = found.task_settings(mode), read_cron(cron), read_zone(zone)
+    if kept := scrubbed(context_for(caller, context), is_content=True):
+        await store.require_current("A context")
+    settings, cron, zone = found.task_settings(mode, kept), read_cron(cron), read_zone(zone)
     text = secrets.scrub(checks.text(prompt, "prompt")).encode(errors="replace").decode()
-    order = msgspec.json.encode(Order(text, mode, settings if node.pins_settings else None))
+    order = msgspec.json.encode(Order(text, mode, settings if node.pins_settings else None, kept))
     id = creation.id_from(f"{user or ''}\n{name}") if name else creation.new_id(node.chance)
     if sum(it.user == user and it.id != id for it in await store.read(schedules.every, user)) >= MAX_SCHEDULES:
         raise Refused(f"A user may have {MAX_SCHEDULES} schedules. Remove one.")
@@ -74,6 +81,7 @@ async def _find(node: Node, caller: Caller, given: str) -> Schedule:
 
 
 def _json(schedule: Schedule) -> shapes.Schedule:
+    order = msgspec.json.decode(schedule.order, type=Order)
     return {
         "id": schedule.id,
         "name": schedule.name,
@@ -84,6 +92,7 @@ def _json(schedule: Schedule) -> shapes.Schedule:
         "next_at": iso(schedule.next_at),
         "last_task": schedule.last_task,
         "skipped": schedule.skipped,
-        "prompt": msgspec.json.decode(schedule.order, type=Order).prompt,
+        "prompt": order.prompt,
+        "context": order.context,
         "paused": schedule.next_at is None,
     }

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from perdure.core.codec import EVENT_VERSION
 from perdure.core.views import Row
+from perdure.store import waiters
 from perdure.store.dialect import Connection
+from perdure.store.kin import UNREPORTED
 from perdure.store.tasks import ASLEEP, COLUMNS, DUE, lane_of
 
 WOKEN_AT_ONCE = 1000
@@ -24,7 +26,10 @@ _AGENTS = f"""
         UNION ALL
         SELECT (SELECT min(agent) FROM perdure_tasks WHERE {_OURS} AND agent > name) FROM agents WHERE name IS NOT NULL
     )
-    SELECT name, (SELECT min(ready_at) FROM perdure_tasks WHERE {ASLEEP}) FROM agents"""
+    SELECT name, (SELECT min(ready_at) FROM perdure_tasks WHERE {ASLEEP}),
+        EXISTS (SELECT 1 FROM perdure_tasks WHERE {UNREPORTED})
+        OR EXISTS (SELECT 1 FROM perdure_waiters WHERE {waiters.DUE})
+    FROM agents"""
 _LANES = f"""
     WITH RECURSIVE lanes(name, place) AS (
         SELECT min(lane), 1 FROM perdure_tasks WHERE {_OURS} AND agent = ? AND lane > ?
@@ -55,10 +60,10 @@ class Lane(NamedTuple):
     user: str
 
 
-def outlook(connection: Connection) -> tuple[list[str], float | None]:
-    """The agents that have due tasks, and when the first sleeping task wakes."""
+def outlook(connection: Connection) -> tuple[list[str], float | None, bool]:
+    """The agents that have due tasks; when the first sleeping task wakes; and whether a sweep would end a wait."""
     rows = connection.run(_AGENTS)
-    return [agent for agent, _ in rows if agent is not None], rows[0][1]
+    return [agent for agent, _, _ in rows if agent is not None], rows[0][1], bool(rows[0][2])
 
 
 def wake(connection: Connection, now: float) -> None:

@@ -64,6 +64,9 @@ class Connection(Protocol):
     def transaction(self, *, durable: bool = True, exclusive: str | None = None) -> AbstractContextManager[None]:
         """Transactions that name the same `exclusive` run one at a time."""
 
+    def lock(self, name: str) -> None:
+        """Inside a transaction: wait for any other that holds this name, and hold it until this one ends."""
+
     def append(self, appends: Sequence[Append]) -> set[str]:
         """Apply, in one commit and without their riders, those whose condition holds, and give their tasks.
 
@@ -71,6 +74,9 @@ class Connection(Protocol):
         """
 
     def tables(self) -> set[str]: ...
+
+    def purge(self) -> bool:
+        """Take deleted rows out of the database's files, if it can. False where a reader is in the way for now."""
 
     def announce(self) -> None:
         """Hint to other processes that there is something to look at."""

@@ -1,7 +1,7 @@
 """The SQL for how tasks are related: children, follow-ups and forks."""
 
-from perdure.core.views import Row
-from perdure.store import tasks
+from perdure.core.views import Row, summary_in
+from perdure.store import tasks, threads
 from perdure.store.dialect import Connection
 
 UNREPORTED = "is_unreported AND (finished_at IS NOT NULL OR quarantine IS NOT NULL)"
@@ -17,6 +17,15 @@ def descendants(connection: Connection, task: str) -> list[str]:
     return found
 
 
+def awaited_by(connection: Connection, task: str) -> list[str]:
+    """Its descendants or, while it is queued, the task at the front of its thread with the descendants of that."""
+    row = tasks.get(connection, task)
+    is_queued = row is not None and (summary_in(row).waits_for or [""])[0] == "thread"
+    if is_queued and (front := threads.front(connection, task)) and front.id != task:
+        return [front.id, *descendants(connection, front.id)]
+    return descendants(connection, task)
+
+
 def family(connection: Connection, task: str) -> list[str]:
     """The tasks whose history it builds on, the oldest first; itself; and its descendants."""
     line = [task]
@@ -26,12 +35,23 @@ def family(connection: Connection, task: str) -> list[str]:
 
 
 def unreported(connection: Connection) -> list[Row]:
-    """Children that have ended, and whose end may not be in their parent's log yet."""
+    """Tasks that have ended, and whose end their parent, or the task queued behind them, may not have heard of yet."""
     return tasks.where(connection, f"{UNREPORTED} LIMIT 100")
 
 
-def mark_reported(connection: Connection, task: str) -> None:
-    connection.run("UPDATE perdure_tasks SET is_unreported = FALSE WHERE id = ?", task)
+def mark_unreported(task: str, connection: Connection) -> None:
+    connection.run("UPDATE perdure_tasks SET is_unreported = TRUE WHERE id = ?", task)
+
+
+def mark_reported(connection: Connection, row: Row, followers: int) -> None:
+    """Unless the task has changed since it was looked at, or has got another follower."""
+    with connection.transaction(durable=False):  # if this is lost, it is only reported again
+        tasks.get(connection, row.id, lock=True)
+        connection.run(
+            "UPDATE perdure_tasks SET is_unreported = FALSE WHERE id = ? AND seq = ? "
+            "AND (SELECT count(*) FROM perdure_tasks WHERE parent = ? AND relation = 'follow_up') = ?",
+            *(row.id, row.seq, row.id, followers),
+        )
 
 
 def cancelling(connection: Connection) -> list[str]:

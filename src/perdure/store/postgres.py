@@ -24,7 +24,11 @@ from perdure.store.dialect import Append, Connection, Unavailable
 
 FROZEN_MS = 5000  # how long a frozen process can keep a transaction, and so its row locks
 
-_WORKER_LOCKS, _EXCLUSIVE_LOCKS = 0x70657264, 0x70657265  # the first halves of our advisory keys
+_WORKER_LOCKS, _EXCLUSIVE_LOCKS, _NAMED_LOCKS = (
+    0x70657264,
+    0x70657265,
+    0x70657266,
+)  # the first halves of our advisory keys
 _DEFAULTS = {
     "connect_timeout": 10,
     "keepalives_idle": 10,
@@ -160,6 +164,9 @@ class PostgresConnection:
                 self.raw.rollback()
             raise
 
+    def lock(self, name: str) -> None:
+        self.run("SELECT pg_advisory_xact_lock(?::int, ?::int)", _NAMED_LOCKS, _key(name))
+
     def append(self, appends: Sequence[Append]) -> set[str]:
         moves = [
             {
@@ -180,6 +187,9 @@ class PostgresConnection:
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema")}
+
+    def purge(self) -> bool:
+        return True  # the server's own vacuum and the recycling of its WAL see to that
 
     def announce(self) -> None:
         # On its own, since NOTIFY takes a server-wide lock when its transaction commits.

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from perdure.store import effects, files
 from perdure.store.dialect import Connection
 
 _OLD = "finished_at <= ? AND worker IS NULL AND quarantine IS NULL"
-_TABLES_BY_TASK = {"perdure_events", "perdure_live", "perdure_snapshots"}
+_TABLES_BY_TASK = {"perdure_events", "perdure_live", "perdure_snapshots", "perdure_context", "perdure_waiters"}
 
 
 class Kin(NamedTuple):
@@ -43,6 +44,9 @@ def delete(connection: Connection, doomed: Sequence[Kin]) -> list[str]:
                 or connection.run("SELECT 1 FROM perdure_tasks WHERE parent = ? LIMIT 1", task.id)
             ):
                 continue
+            if "perdure_waiters" in tables:
+                files.release(connection, task.id)
+                effects.orphan(connection, task.id)
             for table in tables:
                 connection.run(f"DELETE FROM {table} WHERE task = ?", task.id)
             connection.run("DELETE FROM perdure_tasks WHERE id = ?", task.id)

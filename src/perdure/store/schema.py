@@ -88,7 +88,7 @@ MIGRATIONS: list[str] = [
     );
     CREATE INDEX perdure_schedules_due ON perdure_schedules (next_at)
     """,
-    # The three new columns also shut out the processes of release 1 that still have the store open. Those name no
+    # `format` and `reserved` also shut out the processes of release 1 that still have the store open. Those name no
     # columns when they read events or write workers, and give a new task no `format`, so all of that now fails.
     """
     ALTER TABLE perdure_workers ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
@@ -108,7 +108,65 @@ MIGRATIONS: list[str] = [
         version INTEGER NOT NULL,
         data BYTEA NOT NULL,
         PRIMARY KEY (task, is_full, seq)
-    )""",
+    );
+    ALTER TABLE perdure_tasks ADD COLUMN thread TEXT COLLATE "C";
+    ALTER TABLE perdure_tasks ADD COLUMN place BIGINT;
+    WITH RECURSIVE line(id, first, created_at) AS (
+        SELECT id, id, created_at FROM perdure_tasks t WHERE coalesce(relation, '') <> 'follow_up'
+            AND EXISTS (SELECT 1 FROM perdure_tasks WHERE parent = t.id AND relation = 'follow_up')
+        UNION ALL
+        SELECT t.id, first, t.created_at FROM line
+        JOIN perdure_tasks t ON t.parent = line.id AND t.relation = 'follow_up'
+    )
+    UPDATE perdure_tasks SET thread = placed.first, place = placed.place FROM (
+        SELECT id, first, row_number() OVER (PARTITION BY first ORDER BY created_at, id) AS place
+        FROM line WHERE id <> first
+    ) placed WHERE perdure_tasks.id = placed.id;
+    CREATE UNIQUE INDEX perdure_tasks_thread ON perdure_tasks (thread, lane, place) WHERE thread IS NOT NULL;
+    CREATE INDEX perdure_tasks_bare_key ON perdure_tasks ((substr(submit_key, length(coalesce(owner, '')) + 2)))
+        WHERE submit_key IS NOT NULL;
+    CREATE TABLE perdure_context (
+        task TEXT COLLATE "C" NOT NULL,
+        place INTEGER NOT NULL,
+        member BYTEA NOT NULL,
+        digest TEXT COLLATE "C" NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (task, place)
+    );
+    CREATE INDEX perdure_context_digest ON perdure_context (digest, created_at, task);
+    CREATE TABLE perdure_files (id TEXT COLLATE "C" PRIMARY KEY, data BYTEA NOT NULL);
+    CREATE TABLE perdure_task_files (
+        task TEXT COLLATE "C" NOT NULL,
+        file TEXT COLLATE "C" NOT NULL,
+        media_type TEXT NOT NULL,
+        name TEXT NOT NULL,
+        size BIGINT NOT NULL,
+        place BIGINT NOT NULL,
+        PRIMARY KEY (task, file, name)
+    );
+    CREATE INDEX perdure_task_files_file ON perdure_task_files (file);
+    CREATE TABLE perdure_signals (
+        name TEXT COLLATE "C" PRIMARY KEY,
+        at DOUBLE PRECISION NOT NULL,
+        value BYTEA NOT NULL
+    );
+    CREATE INDEX perdure_signals_at ON perdure_signals (at);
+    CREATE TABLE perdure_effects (
+        effect_key TEXT COLLATE "C" PRIMARY KEY,
+        task TEXT COLLATE "C" NOT NULL,
+        operation TEXT NOT NULL,
+        status TEXT NOT NULL,
+        decided_by TEXT
+    );
+    CREATE INDEX perdure_effects_running ON perdure_effects (task) WHERE status = 'RUNNING';
+    CREATE TABLE perdure_waiters (
+        task TEXT COLLATE "C" NOT NULL,
+        topic TEXT COLLATE "C" NOT NULL,
+        due BIGINT,
+        PRIMARY KEY (task, topic)
+    );
+    CREATE INDEX perdure_waiters_topic ON perdure_waiters (topic);
+    CREATE INDEX perdure_waiters_due ON perdure_waiters (due) WHERE due IS NOT NULL""",
 ]
 
 

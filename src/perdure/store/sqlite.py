@@ -25,6 +25,7 @@ _SPELLINGS = {
     " FOR UPDATE": "",
     ' COLLATE "C"': "",
     "BYTEA": "BLOB",
+    "position(? in summary)": "instr(summary, ?)",
     "= ANY(?)": "IN (SELECT value FROM json_each(?))",
 }
 _TRANSIENT = (apsw.BusyError, apsw.LockedError, apsw.FullError, apsw.IOError, apsw.ProtocolError)
@@ -93,6 +94,7 @@ class SQLiteConnection:
         raw.set_busy_timeout(BUSY_MS)
         raw.convert_binding = lambda cursor, number, value: json.dumps(value)  # the lists of `= ANY(?)`
         raw.execute("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")  # macOS needs fullfsync to reach the disk
+        raw.pragma("secure_delete", True)
 
     def run(self, sql: str, *values: Any) -> list[tuple[Any, ...]]:
         return list(self.raw.execute(_respell(sql), values))
@@ -117,6 +119,9 @@ class SQLiteConnection:
             if not durable:
                 raw.execute("PRAGMA synchronous = FULL")
 
+    def lock(self, name: str) -> None:
+        """Nothing to do: one transaction writes at a time."""
+
     def append(self, appends: Sequence[Append]) -> set[str]:
         applied, events = set(), []
         execute, changes = self.raw.cursor().execute, self.raw.changes
@@ -138,6 +143,10 @@ class SQLiteConnection:
 
     def tables(self) -> set[str]:
         return {name for (name,) in self.run("SELECT name FROM sqlite_schema WHERE type = 'table'")}
+
+    def purge(self) -> bool:
+        """`secure_delete` has overwritten the rows in their pages, but the WAL still has the pages as they were."""
+        return not self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
 
     def announce(self) -> None:
         """Nothing to do: `listen` polls data_version, which every commit changes."""

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, Literal, TypeVar
 
 from perdure.core.codec import EVENT_VERSION
 from perdure.core.errors import StoreError
+from perdure.core.format_1 import not_yet
 from perdure.store import schema, tasks
 from perdure.store.database import Database, GroupWork, ThreadedDatabase
-from perdure.store.dialect import Append, Connection, StoredEvent, Unavailable
+from perdure.store.dialect import Append, Connection, Dialect, Link, StoredEvent, Unavailable
 from perdure.store.location import dialect_for
 from perdure.store.reply_buffers import ReplyBuffers
 from perdure.store.sqlite import SQLite
@@ -27,7 +29,7 @@ _log = logging.getLogger("perdure.store")
 
 
 class Store:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, dialect: Dialect | None = None) -> None:
         self.database = database
         self.label = database.label
         self.now = database.now
@@ -36,15 +38,16 @@ class Store:
         self.poller = TaskPoller(self.read, self.on_hint)
         self.replies = ReplyBuffers(database, self.poller)
         self.outages = 0  # counts failed statements, so that a caller can tell whether it has seen without a break
+        self._dialect = dialect
         self._reported_at = 0.0
         self._hinted: list[Callable[[], None]] = []
 
     @classmethod
-    async def open(cls, db: str | os.PathLike[str] | Database | None) -> "Store":
+    async def open(cls, db: str | os.PathLike[str] | Database | SQLite | None) -> "Store":
         if isinstance(db, Database):
             return cls(db)
-        dialect = dialect_for(db)
-        store = cls(ThreadedDatabase(dialect))
+        dialect = db if isinstance(db, SQLite) else dialect_for(db)
+        store = cls(ThreadedDatabase(dialect), dialect)
 
         def prepare(connection: Connection) -> None:
             """A store that is newer, read-only or no store at all is refused before any write."""
@@ -74,6 +77,10 @@ class Store:
             self.format = await self.read(schema.format_of, self.label)
         return self.format == EVENT_VERSION
 
+    async def require_current(self, what: str) -> None:
+        if not await self.is_current():
+            raise not_yet(what)
+
     async def close(self) -> None:
         self.poller.close(StoreError("The runtime was closed while this waited for a task."))
         await self.database.close()
@@ -85,11 +92,17 @@ class Store:
             except Unavailable as error:
                 await self.wait_out(error)
 
-    async def write(self, work: Callable[..., T], *arguments: Any) -> T:
+    def read_blocking(self, work: Callable[..., T], *arguments: Any) -> T:
+        """On the calling thread, with a connection of its own: for a user's code, which may not be async."""
+        assert self._dialect is not None
+        with closing(Link(self._dialect)) as link:
+            return link.call(work, *arguments)
+
+    async def write(self, work: Callable[..., T], *arguments: Any, announce: bool = False) -> T:
         """For work that may safely be done twice, as it is when a commit's acknowledgement is lost."""
         while True:
             try:
-                return await self.write_once(work, *arguments)
+                return await self.write_once(work, *arguments, announce=announce)
             except Unavailable as error:
                 await self.wait_out(error)
 

@@ -39,16 +39,6 @@ class Mark(NamedTuple):
     worker: str | None
 
 
-class Filter(Struct, frozen=True):
-    statuses: Sequence[str] = ()
-    agent: str | None = None
-    user: str | None = None
-    parent: str | None = None
-    search: str | None = None
-    asking: bool = False
-    before: tuple[float, str] | None = None  # the creation time and id that the previous page ended with
-
-
 def lane_of(agent: str, user: str | None) -> str:
     return f"{agent}\n{user or ''}"
 
@@ -117,7 +107,11 @@ def holds(connection: Connection, event: StoredEvent) -> bool:
 
 def where(connection: Connection, condition: str, *values: Any) -> list[Row]:
     """The rows of the tasks that meet an SQL condition, which may end with clauses such as ORDER BY."""
-    return list(starmap(Row, connection.run(f"SELECT {COLUMNS} FROM perdure_tasks WHERE {condition}", *values)))
+    return select(connection, f"SELECT {COLUMNS} FROM perdure_tasks WHERE {condition}", *values)
+
+
+def select(connection: Connection, query: str, *values: Any) -> list[Row]:
+    return list(starmap(Row, connection.run(query, *values)))
 
 
 def get(connection: Connection, task: str, *, lock: bool = False) -> Row | None:
@@ -149,27 +143,6 @@ def starting_with(connection: Connection, prefix: str, user: str | None) -> list
         *values,
     )
     return [task for (task,) in rows]
-
-
-def newest(connection: Connection, only: Filter, limit: int) -> list[Row]:
-    if len(only.statuses) > 1:  # the index is in order only within one status, so query each alone
-        parts = (msgspec.structs.replace(only, statuses=[status]) for status in set(only.statuses))
-        rows = [row for part in parts for row in newest(connection, part, limit)]
-        return sorted(rows, key=lambda row: (row.created_at, row.id), reverse=True)[:limit]
-    pattern = (only.search or "").replace("!", "!!").replace("%", "!%").replace("_", "!_")
-    conditions: dict[str, Any] = {
-        "status = ?": only.statuses,
-        "agent = ?": only.agent and [only.agent],
-        "owner = ?": only.user and [only.user],
-        "parent = ?": only.parent and [only.parent],
-        "(created_at, id) < (?, ?)": only.before,
-        "(lower(title) LIKE lower(?) ESCAPE '!' OR id LIKE lower(?) ESCAPE '!')": pattern
-        and [f"%{pattern}%", f"{pattern}%"],
-    }
-    used = {sql: values for sql, values in conditions.items() if values}
-    condition = " AND ".join([*used, "asking" if only.asking else "TRUE"])
-    bound = [value for values in used.values() for value in values]
-    return where(connection, f"{condition} ORDER BY created_at DESC, id DESC LIMIT ?", *bound, limit)
 
 
 def marks(connection: Connection, tasks: list[str]) -> dict[str, Mark]:
@@ -214,3 +187,7 @@ def changed_since(connection: Connection, since: float) -> dict[str, tuple[float
     """When each such task last changed its status or its requests, and whose it is."""
     rows = connection.run("SELECT id, changed_at, owner FROM perdure_tasks WHERE changed_at >= ?", since)
     return {task: (at, owner) for task, at, owner in rows}
+
+
+def of_user(connection: Connection, user: str) -> list[Row]:
+    return where(connection, "owner = ? ORDER BY created_at DESC, id DESC", user)

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from perdure.core.codec import EVENT_VERSION
 from perdure.core.views import Row
-from perdure.store import kin, tasks
+from perdure.store import kin, tasks, waiters
 from perdure.store.dialect import Connection
 
 _COLUMNS = "id, host, pid, agents, concurrency, lease_s, started_at, beat_at, session_lock"
@@ -51,8 +51,16 @@ def touch(connection: Connection) -> None:
 def has_chores(connection: Connection, now: float) -> bool:
     """Whether any upkeep sweep has work to do. One query covers them all, since the answer is nearly always no."""
     places = [f"perdure_tasks WHERE {it}" for it in ("expires_at <= ?", kin.UNREPORTED, kin.CANCELLING)]
-    exists = " OR ".join(f"EXISTS (SELECT 1 FROM {it})" for it in (*places, "perdure_schedules WHERE next_at <= ?"))
+    places += ["perdure_schedules WHERE next_at <= ?", f"perdure_waiters WHERE {waiters.DUE}"]
+    exists = " OR ".join(f"EXISTS (SELECT 1 FROM {it})" for it in places)
     return bool(connection.run(f"SELECT {exists}", now, now)[0][0])
+
+
+def next_due(connection: Connection, now: float) -> float | None:
+    """The first time after now at which a task wakes, a deadline passes or a schedule fires."""
+    places = {"ready_at": "perdure_tasks", "expires_at": "perdure_tasks", "next_at": "perdure_schedules"}
+    found = [connection.run(f"SELECT min({it}) FROM {table} WHERE {it} > ?", now)[0][0] for it, table in places.items()]
+    return min(filter(None, found), default=None)
 
 
 def load(connection: Connection) -> dict[str, int]:

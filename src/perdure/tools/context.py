@@ -3,9 +3,11 @@
 import asyncio
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
+from typing import Any
 
+from perdure.core.files import File
 from perdure.process.waiting import outlast
 from perdure.tools.commands import CommandResult, run_command
 
@@ -17,6 +19,11 @@ class ToolContext:
     attempt: int
     folder: Path
     _hold_fds: tuple[int, ...] = ()  # kept open until the call's processes are gone, even if the worker is killed
+    _: KW_ONLY
+    user: str | None = None
+    thread: str = ""
+    context: dict[str, Any] = field(default_factory=dict, repr=False, hash=False)  # this call's own copy
+    files: Sequence[File] = ()  # those of the thread so far, the oldest first
     _commands: set[asyncio.Task[CommandResult]] = field(default_factory=set, init=False, repr=False, compare=False)
 
     async def run(

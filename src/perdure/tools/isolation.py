@@ -5,6 +5,7 @@ standard input and answers with one line of JSON.
 """
 
 import asyncio
+import base64
 import importlib
 import importlib.machinery
 import importlib.util
@@ -20,15 +21,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from perdure.core.content import Content, from_stored, to_stored
+from perdure.core.content import Content, Data, Part
 from perdure.core.errors import ConfigError
+from perdure.core.files import File
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import GRACE_S, MAX_LINE_BYTES, supervised
 from perdure.tools.arguments import Arguments
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
-from perdure.tools.results import render
+from perdure.tools.results import render_result
 from perdure.tools.signature import Function, Signature, namespace_of
+from perdure.tools.waiting import WaitFor, checked
 
 # The search path comes first, since Perdure itself may be found only through it.
 _START = (
@@ -63,7 +66,7 @@ def address_of(function: Function, tool: str) -> Address:
     return Address(tool, module, os.path.abspath(namespace["__file__"]), function.__qualname__)
 
 
-async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Content:
+async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Content | WaitFor:
     if _is_importing:  # each new process would import the module and start another
         raise ConfigError(
             f"Tool {address.tool} is isolated, but importing {address.file} runs it. "
@@ -75,6 +78,8 @@ async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Cont
         "address": address,
         "arguments": arguments.text,
         "context": [ctx.task_id, ctx.operation_id, ctx.attempt, str(ctx.folder)],
+        "task": {"user": ctx.user, "thread": ctx.thread, "context": ctx.context},
+        "files": await asyncio.to_thread(lambda: list(map(_packed, ctx.files))),
     }
     printed = Output(2000)
     async with supervised([sys.executable, "-P", "-c", _START], stdin=True, hold_fds=ctx._hold_fds) as process:
@@ -91,7 +96,18 @@ async def call(address: Address, arguments: Arguments, ctx: ToolContext) -> Cont
         raise ToolError(message.strip(), transient=True, may_have_acted=True)
     if "error" in answer:
         raise ToolError(answer["error"], transient=answer["transient"], may_have_acted=answer["may_have_acted"])
-    return from_stored(Content, answer["result"])
+    return WaitFor(*answer["wait"]) if "wait" in answer else Content(*map(_unpacked, answer["result"]))
+
+
+def _packed(part: Part) -> Any:
+    """A part of content as JSON. A file takes its bytes along, since the other process has no store."""
+    if isinstance(part, File):
+        return [base64.b64encode(part.data).decode(), part.media_type, part.name]
+    return msgspec.to_builtins(part)
+
+
+def _unpacked(part: Any) -> Any:
+    return File(base64.b64decode(part[0]), *part[1:]) if isinstance(part, list) else msgspec.convert(part, str | Data)
 
 
 async def _read_answer(stream: asyncio.StreamReader) -> dict[str, Any] | None:
@@ -101,7 +117,7 @@ async def _read_answer(stream: asyncio.StreamReader) -> dict[str, Any] | None:
     except asyncio.IncompleteReadError:
         return None
     except asyncio.LimitOverrunError:
-        return {"result": f"The call succeeded, but its result is over {MAX_LINE_BYTES} bytes and was dropped."}
+        return {"result": [f"The call succeeded, but its result is over {MAX_LINE_BYTES} bytes and was dropped."]}
 
 
 def serve(order: dict[str, Any]) -> None:
@@ -111,14 +127,23 @@ def serve(order: dict[str, Any]) -> None:
         sys.argv[:] = order["argv"]
         answer: dict[str, object]
         try:
-            answer = {"result": msgspec.to_builtins(_run(order), enc_hook=to_stored)}
+            answer = _as_answer(_run(order))
         except BaseException as error:
             acted = may_have_acted(error) or isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
             answer = {"error": describe(error), "transient": is_transient(error), "may_have_acted": acted}
         answers.write(_ANSWER + json.dumps(answer).encode() + b"\n")
 
 
-def _run(order: dict[str, Any]) -> Content:
+def _as_answer(result: Content | WaitFor) -> dict[str, object]:
+    if isinstance(result, Content):
+        return {"result": list(map(_packed, result.parts))}
+    try:
+        return {"wait": checked(result)}
+    except ConfigError as error:
+        raise ToolError(str(error), may_have_acted=True) from None
+
+
+def _run(order: dict[str, Any]) -> Content | WaitFor:
     global _is_importing
     address = Address(*order["address"])
     _is_importing = True
@@ -126,8 +151,10 @@ def _run(order: dict[str, Any]) -> Content:
     _is_importing = False
     signature = Signature(_find(module, address), address.tool)
     task_id, operation_id, attempt, folder = order["context"]
-    value = signature(signature.parse(order["arguments"]), ToolContext(task_id, operation_id, attempt, Path(folder)))
-    return render(asyncio.run(value) if inspect.iscoroutine(value) else value)
+    files = list(map(_unpacked, order["files"]))
+    ctx = ToolContext(task_id, operation_id, attempt, Path(folder), files=files, **order["task"])
+    value = signature(signature.parse(order["arguments"]), ctx)
+    return render_result(asyncio.run(value) if inspect.iscoroutine(value) else value)
 
 
 def _import(address: Address) -> ModuleType:

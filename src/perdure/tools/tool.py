@@ -14,7 +14,9 @@ from perdure.tools import isolation
 from perdure.tools.arguments import Arguments, BadArguments, SchemaArguments
 from perdure.tools.context import ToolContext, end_commands
 from perdure.tools.futures import on_loop, on_thread, unstoppable
-from perdure.tools.results import NOT_HAPPENED, NotHappened, render, render_finding
+from perdure.tools.once import EffectKey, OncePer
+from perdure.tools.results import NOT_HAPPENED, NotHappened, render_finding, render_result
+from perdure.tools.returns import Returns
 from perdure.tools.signature import Function, Invoker, Signature, hook, name_of
 from perdure.tools.waiting import WaitFor
 
@@ -34,6 +36,7 @@ class Options(TypedDict, total=False):
     on_unknown: OnUnknown
     timeout: Duration
     polling: bool
+    once_per: OncePer | None
 
 
 class Tool:
@@ -65,6 +68,8 @@ class Tool:
         self._address = isolation.address_of(function, name) if isolated else None
         self._approval = self._read_approval(options.get("approval", False))
         self._reconciler: Invoker | None = None
+        self._returns = Returns(signature)
+        self._effect_key = self._read_once_per(options.get("once_per"))
 
     @classmethod
     def from_schema(
@@ -112,25 +117,25 @@ class Tool:
             return SchemaArguments(self.name, self.spec.schema, text)
         return Arguments(text, self._signature.parse)
 
-    def needs_approval(self, arguments: Arguments) -> bool:
+    def needs_approval(self, arguments: Arguments, ctx: Callable[[], ToolContext]) -> bool:
         if isinstance(self._approval, bool):
             return self._approval
         try:
-            return bool(self._approval(arguments.fresh_values(), None))
+            return bool(self._approval(arguments.fresh_values(), ctx()))
         except (Exception, SystemExit):  # a predicate that fails must not waive the approval
             return True
 
-    def start(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content]:
+    def start(self, arguments: Arguments, ctx: ToolContext) -> asyncio.Future[Content | WaitFor]:
         """Begin a call. The future is done only when the work has really ended.
 
         Its `cancel()` asks the work to stop, and returns False where nothing can stop it, as on a thread.
         Applying `timeout` is left to the caller.
         """
         if (address := self._address) is not None:
-            return on_loop(lambda: isolation.call(address, arguments, ctx), render)
+            return on_loop(lambda: isolation.call(address, arguments, ctx), render_result)
         if self._signature is not None:
-            return _start(self._signature, self._signature.is_async, arguments, ctx, render)
-        work = _start(self.function, True, arguments, ctx, render)
+            return _start(self._signature, self._signature.is_async, arguments, ctx, render_result)
+        work = _start(self.function, True, arguments, ctx, render_result)
         return work if self._stoppable else unstoppable(work)
 
     def start_reconcile(
@@ -153,12 +158,19 @@ class Tool:
             return approval
         if callable(approval):
             predicate = self._hook(approval, "approval predicate")
-            if not predicate.is_async and not predicate.contexts:
+            if not predicate.is_async:
                 return predicate
         raise ConfigError(
-            f"Tool {self.name} has approval={approval!r}. "
-            "Give True, False, or a function that is not async and takes only the tool's arguments."
+            f"Tool {self.name} has approval={approval!r}. Give True, False, or a function that is not async."
         )
+
+    def _read_once_per(self, once_per: OncePer | None) -> EffectKey | None:
+        if once_per is not None and self.effect.is_repeatable:
+            raise ConfigError(
+                f"Tool {self.name} has once_per and the effect {self.effect}, whose interrupted calls are run again. "
+                "Leave out one of the two."
+            )
+        return None if once_per is None else EffectKey(self.name, once_per, self.spec.schema["properties"])
 
 
 @overload
@@ -174,10 +186,12 @@ def tool(
 
     Args:
         effect: "read", "idempotent" or "unsafe" (the default). Only the first two are ever rerun blindly.
-        approval: Whether a person must approve each call; or a predicate that takes any of the arguments by name.
+        approval: Whether a person must approve each call; or a predicate that takes any of the arguments, and `ctx`.
         on_unknown: What follows a call whose outcome is unknown: "tell_model" (the default), or "ask" a person.
         timeout: How long one call may take; 60 seconds by default.
         polling: The same call is expected again and again, and is not a loop.
+        once_per: What names the effect, which then happens once in the whole store: an argument's name, a tuple of
+            them, or a function of any of the arguments and `ctx`.
         isolated: Run each call in a process of its own, which can be killed.
         name: What the model calls the tool; the function's name by default.
     """

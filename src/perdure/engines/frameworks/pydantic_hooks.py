@@ -22,8 +22,8 @@ from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.frameworks.history import History
-from perdure.engines.replayed import OneAtATime, as_result
-from perdure.runtime.port import BuiltInRun, PassingFailure
+from perdure.engines.replayed import as_result
+from perdure.runtime.port import BuiltInRun, OneAtATime, PassingFailure
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.tool import Tool
 
@@ -48,7 +48,7 @@ class _Journaled(AbstractCapability[Any]):
                 raise (PassingFailure if passes else TaskFailed)("model_error", describe(error)) from error
             return reply.text or "", _usage(self._run, reply), ModelMessagesTypeAdapter.dump_json([reply]).decode()
 
-        record = await self._in_turn(lambda: self._run.own_model({"turn": ctx.run_step}, ask))
+        record = await self._in_turn.own_model({"turn": ctx.run_step}, ask)
         [reply] = fresh or ModelMessagesTypeAdapter.validate_json(record)
         assert isinstance(reply, ModelResponse)
         return reply
@@ -103,7 +103,7 @@ class _Journaled(AbstractCapability[Any]):
         if hook is not None:
             tool.reconcile(hook)
         try:
-            return (await self._in_turn(lambda: self._run.call(tool, pydantic_core.to_jsonable_python(arguments)))).text
+            return (await self._in_turn.call(tool, pydantic_core.to_jsonable_python(arguments))).text
         except ToolError as error:
             if str(error) == _WANTS_APPROVAL:
                 raise exceptions.ApprovalRequired from None

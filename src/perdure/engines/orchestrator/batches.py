@@ -14,8 +14,10 @@ from perdure.engines.orchestrator.offer import DELEGATE, Offer
 from perdure.engines.orchestrator.state import SKIPPED, LoopState, batch_of, is_drafting, loop_of
 from perdure.process.waiting import outlast
 from perdure.runtime.port import (
+    REPEATED,
     BuiltInRun,
     Job,
+    is_same_call,
 )
 from perdure.tools.tool import Arguments, BadArguments, Tool
 
@@ -47,7 +49,9 @@ async def run_batch(run: BuiltInRun[LoopState], offer: Offer) -> None:
             await run.perform_action(operation.id, action, ready.arguments)
         elif operation.tool == DELEGATE and task.settings.delegates:
             await run.perform_jobs(list(_delegations(task, position, offer)))
-        elif others := _companions(task, position, ready, offer):
+        elif position and _is_repeat(task, position, ready):
+            run.refuse(operation.id, REPEATED)
+        elif others := _companions(run, position, ready, offer):
             await _side_by_side(run, [ready, *others])
         else:
             await run.perform(*ready)
@@ -73,6 +77,16 @@ def _refusal(task: State, position: int) -> str | None:
     return None
 
 
+def _is_repeat(task: State, position: int, call: _Ready) -> bool:
+    """Whether an earlier call of the turn was the same unsafe one. Models write a call twice by mistake."""
+    batch = batch_of(task)
+    if call.tool.effect is not Effect.UNSAFE or batch[position].attempts:
+        return False
+    return any(
+        it.tool == call.tool.name and is_same_call(it.arguments, call.tool, call.arguments) for it in batch[:position]
+    )
+
+
 def _spent_s(task: State, finished: Sequence[Operation]) -> float:
     """The time during which a call ran. Waits for people, and the time that a crash took, are not in it."""
     spent_s = reached = 0.0
@@ -84,7 +98,7 @@ def _spent_s(task: State, finished: Sequence[Operation]) -> float:
 
 def _was_timed(task: State, operation: Operation) -> bool:
     was_in_doubt = operation.interruption is not None or task.decision(operation, "unknown_outcome") is not None
-    return operation.took_s is not None and operation.effect is not None and not was_in_doubt
+    return operation.took_s is not None and operation.effect is not None and not (was_in_doubt or operation.signal)
 
 
 def _prepared(task: State, operation: Operation, offer: Offer) -> _Ready | str:
@@ -109,15 +123,20 @@ def _delegations(task: State, position: int, offer: Offer) -> Iterator[Job]:
         yield Job(operation.id, ready.arguments.values["agent"], ready.arguments.values["prompt"])
 
 
-def _companions(task: State, position: int, first: _Ready, offer: Offer) -> list[_Ready]:
+def _companions(run: BuiltInRun[LoopState], position: int, first: _Ready, offer: Offer) -> list[_Ready]:
     """The calls after this one that can run beside it."""
 
     def is_plain_read(call: _Ready) -> bool:
-        tool = call.tool
-        return tool.effect is Effect.READ and tool.name not in offer.actions and not tool.needs_approval(call.arguments)
+        tool, ctx = call.tool, partial(run.tool_context, call.operation)
+        return (
+            tool.effect is Effect.READ
+            and tool.name not in offer.actions
+            and not tool.needs_approval(call.arguments, ctx)
+        )
 
-    found: list[_Ready] = []
-    for operation in batch_of(task)[position + 1 :] if is_plain_read(first) else ():
+    task, found = run.task, list[_Ready]()
+    later = batch_of(task)[position + 1 :]
+    for operation in later if later and is_plain_read(first) else ():
         depends = task.settings.references and max(references.needs(operation), default=-1) >= position
         if depends or operation.status not in OPEN:
             break

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from perdure.core.events import Event
+from perdure.core.errors import TaskFailed
+from perdure.core.events import Event, NoteAdded
 from perdure.core.state import State
 from perdure.core.transitions import delivering
 from perdure.engines.orchestrator import circles, compaction, modes
 from perdure.engines.orchestrator.batches import run_batch
 from perdure.engines.orchestrator.offer import Offers
 from perdure.engines.orchestrator.state import LoopState
-from perdure.runtime.port import BuiltInRun, Overflow
+from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun, Overflow
 
 MAX_OVERFLOWS = 4  # of one request, each answered by a harder compaction
 
@@ -23,7 +24,7 @@ class Orchestrator:
     def options(self) -> dict[str, Any]:
         return {}
 
-    async def run(self, run: BuiltInRun[LoopState]) -> str:
+    async def run(self, run: BuiltInRun[LoopState]) -> Any:
         offers = Offers(run, await run.tools())
         while True:
             await run.wait_for_people()
@@ -33,10 +34,19 @@ class Orchestrator:
             if run.task.waits.open_requests:
                 continue
             if run.own.answer is not None:
-                return run.own.answer
+                try:
+                    return run.output.to_json(run.output.from_answer(run.own.answer)) if run.output else run.own.answer
+                except BadOutput as error:
+                    _correct(run, error)
             modes.check(run.task)
             circles.check(run.task, offers.polling)
             await _take_turn(run, offers)
+
+
+def _correct(run: BuiltInRun[LoopState], error: BadOutput) -> None:
+    if run.own.bad_outputs >= ATTEMPTS - 1:
+        raise TaskFailed("bad_output", f"The model's answer did not fit its type in {ATTEMPTS} tries: {error}.")
+    run.report(NoteAdded("output", error.correction))
 
 
 def _between_turns(now: float, offers: Offers, task: State) -> Iterator[Event]:

@@ -11,6 +11,7 @@ from perdure.runtime.port import (
     Action,
     BuiltInRun,
     ask_user,
+    asking_for,
     read_result,
     sleep,
 )
@@ -26,7 +27,8 @@ class Offer:
         self.tools = {**tools, **{action.name: action.tool for action in actions}}
         self.specs = [tool.spec for tool in self.tools.values()]
         parts = (task.settings.instructions, references.EXPLANATION if task.settings.references else "")
-        self.instructions = "\n\n".join(filter(None, parts))
+        schema = task.settings.output
+        self.instructions = "\n\n".join(filter(None, (*parts, "" if schema is None else asking_for(schema))))
         described = [[spec.name, spec.description, spec.schema] for spec in self.specs]
         # Schemas are mostly punctuation, which tokenizers pack well and the estimate does not.
         self.tokens = tokens_in(self.instructions) + tokens_in(json.dumps(described, ensure_ascii=False)) * 2 // 3

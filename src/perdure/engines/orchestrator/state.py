@@ -32,6 +32,7 @@ class LoopState(EngineState):
     entered: dict[str, int] = {}  # how often each stage has begun
     stage_turns: int = 0
     corrections: int = 0  # in this stage
+    bad_outputs: int = 0  # final answers that went back to the model, since they did not fit the output type
     batch: list[str] = []  # the operations of the stage's latest turn
     answer: str | None = None  # the reply that ended the stage, if one has
     is_cut_off: bool = False  # the latest reply hit the output limit
@@ -77,6 +78,9 @@ class LoopState(EngineState):
                 self.loop_notes, self.recent_turns = self.loop_notes + 1, []
             case e.NoteAdded(kind="correction"):
                 self.corrections, self.answer, self.is_cut_off = self.corrections + 1, None, False
+            case e.NoteAdded(kind="output"):
+                self.bad_outputs, self.answer, self.recent_turns = self.bad_outputs + 1, None, []
+                self.stage_turns -= 1  # an answer in the last turn may be corrected too
             case e.MessageDelivered():
                 self.answer = None
                 self._renew_allowances()
@@ -109,7 +113,7 @@ class LoopState(EngineState):
 
     def _renew_allowances(self) -> None:
         self.recent_turns = []
-        self.stage_turns = self.loop_notes = self.failed_turns = 0
+        self.stage_turns = self.loop_notes = self.failed_turns = self.bad_outputs = 0
 
 
 def loop_of(task: State) -> LoopState:

@@ -17,6 +17,7 @@ from perdure.core.requests import opening
 from perdure.core.state import State
 from perdure.core.text import head_within
 from perdure.core.views import iso
+from perdure.runtime.calls import signals
 from perdure.runtime.hold import Hold
 from perdure.runtime.log import history
 from perdure.tools.failures import ToolError
@@ -53,7 +54,7 @@ class ActionCall:
 class Action:
     """Decorates an async function that takes an ActionCall, and then the model's arguments."""
 
-    def __init__(self, function: Callable[..., Awaitable[str]]) -> None:
+    def __init__(self, function: Callable[..., Awaitable[str | None]]) -> None:
         self.name = function.__name__
         self._function = function
 
@@ -68,7 +69,8 @@ class Action:
         except ToolError as error:
             hold.add(failed(operation, str(error)))
         else:
-            hold.add(succeeded(operation, Content(output)))
+            if output is not None:  # else it has its result already
+                hold.add(succeeded(operation, Content(output)))
 
 
 @Action
@@ -107,6 +109,16 @@ async def sleep(call: ActionCall, duration: str | None = None, until: str | None
     # The message stays queued until the engine reads it, and must not end the next sleep too.
     hold.add(e.WaitOpened(call.operation.id, e.Wait("time", until=wait.until, wakes_after=waits.messages_sent)))
     return f"A message woke you early. It is now {iso(hold.now())}."
+
+
+@Action
+async def wait_for(call: ActionCall, name: str, timeout: float | None = None) -> None:
+    """Wait for a signal, whose value is this operation's result."""
+    hold, operation = call._hold, call.operation
+    if operation.wait is None:
+        hold.add(signals.opened(operation.id, name, timeout, hold.now()))
+    if not await signals.wait(hold, operation.id):
+        raise ToolError(f"The signal {name} did not come within {timeout:g} s.")
 
 
 @Action

@@ -8,7 +8,7 @@ import msgspec
 
 from perdure.core import events as e
 from perdure.core.content import Content
-from perdure.core.errors import Refused
+from perdure.core.errors import ConfigError, Refused
 from perdure.core.events import Outcome
 from perdure.core.journal import failed
 from perdure.core.settings import Settings
@@ -56,8 +56,16 @@ async def _create_child(hold: Hold, job: Job) -> None:
     """The child's id comes from its operation's, so however often this is done, there is one child."""
     state, store = hold.state, hold.log.store
     if (child := state.journal.children.get(job.operation)) and job.agent in hold.agent.delegates:
-        settings = _within_budget(hold.agent.delegates[job.agent].task_settings(), state)
-        created = e.TaskCreated(job.agent, Content(job.prompt), settings, state.user, state.id, "child")
+        if await store.read(tasks.get, child):
+            return
+        try:
+            settings = _within_budget(hold.agent.delegates[job.agent].task_settings(None, state.context), state)
+        except ConfigError as error:
+            hold.add(failed(job.operation, f"Not executed: {error}"))
+            return
+        created = e.TaskCreated(
+            job.agent, Content(job.prompt), settings, state.user, state.id, "child", context=state.context
+        )
         with suppress(Refused):  # the parent has been cancelled
             await store.create(creation.new_task(store, child, created))
     elif child and not await store.read(tasks.get, child):

@@ -10,25 +10,29 @@ import msgspec
 from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.effects import Effect
+from perdure.core.errors import ConfigError
 from perdure.core.events import Outcome
 from perdure.core.journal import OPEN, Operation, failed, given_up, not_run, succeeded
-from perdure.core.requests import settled
+from perdure.core.requests import learning
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.runtime import tracing
-from perdure.runtime.calls import admission
+from perdure.runtime.calls import admission, signals
 from perdure.runtime.failures import CALL_RETRIES, backoff_s
 from perdure.runtime.hold import Hold
 from perdure.runtime.log.task_log import Stopped
-from perdure.tools.context import ToolContext
+from perdure.store.dialect import Declined
 from perdure.tools.failures import describe, is_transient, may_have_acted
-from perdure.tools.tool import NOT_HAPPENED, Arguments, Tool
+from perdure.tools.tool import NOT_HAPPENED, Arguments, BadArguments, Tool
+from perdure.tools.waiting import WaitFor, checked
 
 WIND_DOWN_S = 5  # for a call that has been told to stop, before it counts as a straggler
 
 # Lets the caller hold a result back, or replace it, just before it is recorded.
 Review = Callable[[e.ToolCallFinished], Awaitable[e.ToolCallFinished]]
 
+_Result = e.ToolCallFinished | e.WaitOpened
+_Work = asyncio.Future[Content | WaitFor]
 _UNSETTLED: dict[object, str] = {
     None: ", and its reconcile hook could not tell",
     NOT_HAPPENED: ", and though its reconcile hook found no effect, the call may still be running",
@@ -43,27 +47,37 @@ async def perform(
     while hold.state.is_pending(found := hold.state.operation(operation)):
         if found.status not in OPEN:  # a person is asked whether it happened, and it is run again if not
             await admission.wait_for_requests(hold, operation)
-        elif found.status is Outcome.NOT_STARTED and (
-            result := await admission.admit(hold, operation, tool, arguments)
-        ):
-            hold.add(await review(result) if review else result)
-        else:
-            await _Invocation(hold, operation, tool, arguments).attempt_until_settled(review)
+        elif found.status is Outcome.NOT_STARTED:
+            await _admit_and_attempt(hold, operation, tool, arguments, review)
+        elif not found.signal or not await signals.wait(hold, operation):
+            await _Invocation(hold, operation, tool, arguments, found.effect_key).attempt_until_settled(review)
     if commits:
         await hold.log.commit()
+
+
+async def _admit_and_attempt(hold: Hold, name: str, tool: Tool, arguments: Arguments, review: Review | None) -> None:
+    try:
+        key = tool._effect_key(arguments, hold.tool_context(name)) if tool._effect_key else None
+    except BadArguments as error:
+        return hold.add(failed(name, str(error)))
+    if result := await admission.admit(hold, name, tool, arguments, key):
+        hold.add(await review(result) if review else result)
+    else:
+        await _Invocation(hold, name, tool, arguments, key).attempt_until_settled(review)
 
 
 class _Invocation:
     """A call that has been admitted, from its first attempt or its interruption up to its result."""
 
-    def __init__(self, hold: Hold, operation: str, tool: Tool, arguments: Arguments) -> None:
+    def __init__(self, hold: Hold, operation: str, tool: Tool, arguments: Arguments, effect_key: str | None) -> None:
+        self._effect_key = effect_key
         self._hold = hold
         self._id = operation
         self._tool = tool
         self._arguments = arguments
         self._breaker = hold.shared.breakers[hold.agent.name, tool.name]
         self._failures = 0
-        self._straggler: asyncio.Future[Content] | None = None
+        self._straggler: _Work | None = None
 
     @property
     def _operation(self) -> Operation:
@@ -74,14 +88,20 @@ class _Invocation:
         try:
             with tracing.call_span(hold.log, self._id):
                 result = await self._result()
-                hold.add(await review(result) if review else result)
+                if isinstance(result, e.WaitOpened):
+                    hold.add(result)
+                elif self._id in hold.state.journal.open:  # else the value of its signal has come meanwhile
+                    hold.add(await review(result) if review else result)
             if self._tool.on_unknown == "ask" and self._id in hold.state.journal.doubts:
                 hold.add(admission.asking_about(hold.state, hold.now(), self._operation, self._operation))
+        except Declined:  # another call has taken the key of its effect since this one was admitted
+            if self._operation.status is Outcome.RUNNING:
+                hold.add(given_up(self._operation, self._cause))
         finally:
             if self._straggler is not None:
                 hold.adopt(asyncio.create_task(self._record_late(self._straggler)), may_act=True)
 
-    async def _result(self) -> e.ToolCallFinished:
+    async def _result(self) -> _Result:
         hold, tool = self._hold, self._tool
         if self._operation.status is Outcome.NOT_STARTED and not self._breaker.admits(hold.now()):
             wait_s = self._breaker.probe_at - hold.now()
@@ -99,14 +119,16 @@ class _Invocation:
             if result := await self._attempt():
                 return result
 
-    async def _attempt(self) -> e.ToolCallFinished | None:
+    async def _attempt(self) -> _Result | None:
         """The result; or None, once it is recorded that the attempt was interrupted."""
         hold, tool = self._hold, self._tool
         text = self._arguments.text
-        started = e.ToolCallStarted(self._id, tool.effect, None if text == self._operation.arguments else text)
+        started = e.ToolCallStarted(
+            self._id, tool.effect, None if text == self._operation.arguments else text, self._effect_key
+        )
         # Intent first: after a crash, a RUNNING operation is the only sign that the tool may have acted.
         await hold.decide(lambda state: (started,))
-        work = tool.start(self._arguments, self._context())
+        work = tool.start(self._arguments, hold.tool_context(self._id))
         cause = "its caller gave up on it"
         try:
             await hold.until(hold.must_abort, work, tool.timeout)
@@ -114,7 +136,7 @@ class _Invocation:
                 error = work.exception()
                 self._breaker.report(hold.now(), failed=error is not None and is_transient(error))
                 if error is None:
-                    return succeeded(self._id, work.result())
+                    return self._returned(work.result())
                 cause = describe(error)
                 if not (is_transient if tool.effect.is_repeatable else may_have_acted)(error):
                     return failed(self._id, cause)
@@ -122,7 +144,7 @@ class _Invocation:
             else:
                 cause = self._why_cut_short()
                 await self._wind_down(work)
-                if result := _outcome_of(self._id, work):
+                if result := self._outcome_of(work):
                     return result
         except BaseException:
             work.cancel()
@@ -149,7 +171,7 @@ class _Invocation:
         if self._is_cancelled:  # CANCELLED must wait for it in any case, and its own result is the best there is
             await hold.until(hold.must_let_go, work)
 
-    def _interrupted(self, work: asyncio.Future[Content], cause: str) -> None:
+    def _interrupted(self, work: _Work, cause: str) -> None:
         hold = self._hold
         is_read = self._tool.effect is Effect.READ
         hold.add(e.ToolCallInterrupted(self._id, cause, work.done() or is_read, hold.log.row.worker))
@@ -160,20 +182,20 @@ class _Invocation:
 
     async def _unless_rerun(self) -> e.ToolCallFinished | None:
         # An idempotent call that still runs could land after whatever comes next, so the model must hear of it.
-        if self._is_cancelled or (self._straggler and self._failures):
+        if self._is_cancelled or self._operation.signal or (self._straggler and self._failures):
             return given_up(self._operation, self._cause)
         if self._failures > CALL_RETRIES or (self._failures and self._breaker.is_open):
             self._hold.add(e.FailureHandled(self._id, self._cause, "tell_model"))
             return failed(self._id, f"{self._cause} (tried {self._failures} times)")
         return None
 
-    async def _reconciled(self) -> e.ToolCallFinished | None:
+    async def _reconciled(self) -> _Result | None:
         hold, tool = self._hold, self._tool
         finding, remark = None, ""
         if tool.has_reconciler:
             if hold.must_abort() and not self._is_cancelled:
                 raise Stopped  # whoever runs the task next will ask the hook
-            work = tool.start_reconcile(self._arguments, self._context())
+            work = tool.start_reconcile(self._arguments, hold.tool_context(self._id))
             try:
                 await hold.until(hold.must_let_go, work, tool.timeout)
             finally:
@@ -190,9 +212,14 @@ class _Invocation:
                 _log.warning("The reconcile hook of call %s failed.", self._id, extra={"operation": self._id})
         if isinstance(finding, Content):
             return msgspec.structs.replace(succeeded(self._id, finding), reconciled=True)
-        # An attempt that nobody saw end may still act, whatever the world looks like now.
         operation = self._operation
-        if finding is NOT_HAPPENED and operation.interruption and operation.interruption.ended:
+        if isinstance(finding, WaitFor) and not operation.signal:
+            return self._returned(finding)
+        # An attempt that nobody saw end may still act, whatever the world looks like now. So may work that it started.
+        is_over = (
+            operation.interruption and operation.interruption.ended and not (operation.signal or tool._returns.may_wait)
+        )
+        if finding is NOT_HAPPENED and is_over:
             if self._is_cancelled or self._failures > CALL_RETRIES:
                 return failed(self._id, f"It did not take effect: {self._cause}.")
             return None
@@ -200,10 +227,38 @@ class _Invocation:
             hold.add(e.ToolCallInterrupted(self._id, self._cause, not operation.may_be_alive, effect=Effect.UNSAFE))
         return given_up(self._operation, self._cause + remark)
 
-    async def _record_late(self, work: asyncio.Future[Content]) -> None:
+    def _returned(self, value: Content | WaitFor) -> _Result:
+        if isinstance(value, Content):
+            return succeeded(self._id, value)
+        try:
+            return signals.opened(self._id, *checked(value), self._hold.now())
+        except ConfigError as error:
+            return given_up(self._operation, f"it returned a WaitFor that cannot be used ({error})")
+
+    def _outcome_of(self, work: _Work) -> _Result | None:
+        """The result of work that was told to stop, if it came to a definite end by itself."""
+        if not work.done() or work.cancelled():
+            return None
+        if (error := work.exception()) is None:
+            return self._returned(work.result())
+        was_cut_short = may_have_acted(error) or isinstance(error.__context__, asyncio.CancelledError)
+        return None if was_cut_short else failed(self._id, describe(error))
+
+    async def _record_late(self, work: _Work) -> None:
+        def recording(state: State) -> Iterator[e.Event]:
+            operation = state.journal.operations.get(self._id)
+            if operation is None or operation.interruption is None:  # a person has settled it, or it was started again
+                return
+            yield e.ToolCallInterrupted(self._id, operation.interruption.cause, True)
+            if operation.status in (Outcome.RUNNING, Outcome.UNKNOWN) and (result := self._outcome_of(work)):
+                if isinstance(result, e.WaitOpened):
+                    yield result
+                elif result.outcome is not Outcome.UNKNOWN:
+                    yield from learning(state, True, result)
+
         await self._hold.until(self._hold.must_let_go, work)
         if work.done():
-            await self._hold.log.commit(lambda state: _late(state, self._id, _outcome_of(self._id, work)))
+            await self._hold.log.commit(recording)
 
     @property
     def _is_cancelled(self) -> bool:
@@ -211,32 +266,7 @@ class _Invocation:
 
     @property
     def _cause(self) -> str:
-        interruption = self._operation.interruption
-        return interruption.cause if interruption else "it was interrupted"
-
-    def _context(self) -> ToolContext:
-        hold = self._hold
-        return ToolContext(hold.state.id, self._id, self._operation.attempts, hold.folder, hold.shared.hold_fds)
-
-
-def _outcome_of(operation: str, work: asyncio.Future[Content]) -> e.ToolCallFinished | None:
-    """The result of work that was told to stop, if it came to a definite end by itself."""
-    if not work.done() or work.cancelled():
-        return None
-    if (error := work.exception()) is None:
-        return succeeded(operation, work.result())
-    was_cut_short = may_have_acted(error) or isinstance(error.__context__, asyncio.CancelledError)
-    return None if was_cut_short else failed(operation, describe(error))
-
-
-def _late(state: State, name: str, result: e.ToolCallFinished | None) -> Iterator[e.Event]:
-    operation = state.journal.operations.get(name)
-    if operation is None or operation.interruption is None:  # a person has settled it, or it has been started again
-        return
-    yield e.ToolCallInterrupted(name, operation.interruption.cause, True)
-    if result is None or operation.status not in (Outcome.RUNNING, Outcome.UNKNOWN):
-        return
-    yield e.ToolCallFinished(name, result.outcome, result.output, late=operation.status is Outcome.UNKNOWN)
-    decision: e.Decision = "happened" if result.outcome is Outcome.SUCCEEDED else "not_happened"
-    for request in [each.opened.request for each in state.waits.unanswered() if each.opened.about == name]:
-        yield from settled(state, True, e.RequestSettled(request, decision, by=admission.LATE_RESULT))
+        operation = self._operation
+        if operation.signal:
+            return f"the signal {operation.signal} did not come before its deadline"
+        return operation.interruption.cause if operation.interruption else "it was interrupted"

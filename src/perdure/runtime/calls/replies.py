@@ -10,6 +10,7 @@ from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, UserMe
 from perdure.core.state import State
 from perdure.models.protocol import Model, ModelError
 from perdure.runtime import tracing
+from perdure.runtime.calls import attachments
 from perdure.runtime.failures import PassingFailure, after_model_failure, backoff_s
 from perdure.runtime.hold import Hold
 
@@ -83,9 +84,12 @@ async def _ask(
         raise ConfigError('The task has no model. Give its agent one: Agent(..., model="provider:name").')
     model = hold.agent.model_for(name, options)
     breaker, attempt = hold.shared.breakers[name, options.get("base_url")], 0
+    # The conversation knows its own files. Any other list of messages is the engine's, and is searched.
+    is_searched = hold.state.conversation.files or request.messages is not hold.state.conversation.messages
+    has_files = is_searched and any(content.has_files for content in attachments.contents_of(request.messages))
     while breaker.admits(hold.now()):
         try:
-            reply = await _stream(hold, model, request)
+            reply = await (_stream_with_files if has_files else _stream)(hold, model, request)
         except ModelError as error:
             hold.log.end_stream()  # viewers drop the partial text when they see the next event
             # A provider that names a time to come back is busy, not broken.
@@ -112,6 +116,34 @@ async def _ask(
     if has_fallback:
         return None
     raise PassingFailure("circuit_open", text, max(0, breaker.probe_at - hold.now()))
+
+
+async def _stream_with_files(hold: Hold, model: Model, request: ModelRequest) -> Reply:
+    """A file that the provider refuses is left out from then on, or it would fail every later request of its thread."""
+
+    async def ask(without: frozenset[str]) -> Reply:
+        window, sent = hold.state.conversation.window, set(media) - without
+        messages = await attachments.attached(hold.log.store, request.messages, sent, window)
+        return await _stream(hold, model, replace(request, messages=messages))
+
+    await hold.log.commit()  # the latest result's files are read from the store
+    media = attachments.media_in(request.messages, hold.state.conversation.withheld.get(model.name, ()))
+    refusal = None
+    for without in (frozenset[str](), *attachments.suspects(request.messages, media)):
+        try:
+            reply = await ask(without)
+        except ModelError as error:
+            if error.kind not in ("fatal", "overflow"):
+                raise
+            refusal = refusal or error
+            hold.log.end_stream()
+        else:
+            if refusal is not None:
+                text = f"{model.name} was given only the names of {len(without)} file(s). With them: {refusal}"
+                hold.add(e.FilesWithheld(model.name, tuple(sorted(without))), e.Warned("files_withheld", text))
+            return reply
+    assert refusal is not None
+    raise refusal
 
 
 async def _stream(hold: Hold, model: Model, request: ModelRequest) -> Reply:

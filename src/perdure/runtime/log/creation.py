@@ -9,6 +9,7 @@ from perdure.core import codec, fold
 from perdure.core.events import TaskCreated
 from perdure.core.state import State
 from perdure.core.views import Row, index_of, summary_of
+from perdure.runtime.log.riders import riders_of
 from perdure.runtime.log.snapshotting import Snapshotter
 from perdure.store.dialect import StoredEvent
 from perdure.store.store import Store
@@ -41,9 +42,8 @@ def new_task(
     state = fold.begin(name, event, now, parent)
     stored = StoredEvent(name, 1, now, state.status.value, store.format, data)
     (snapshotter := Snapshotter(name, None, None, is_on=store.format == codec.EVENT_VERSION)).note(state)
-    return NewTask(
-        new_row(state), index_of(state), key, [stored], store.format, snapshotter.riders(state, is_release=False)
-    )
+    riders = [*riders_of(created, state), *snapshotter.riders(state, is_release=False)]
+    return NewTask(new_row(state), index_of(state), key, [stored], store.format, riders)
 
 
 async def submit(

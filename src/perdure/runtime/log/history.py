@@ -7,7 +7,7 @@ from typing import NamedTuple
 from perdure.core import codec, fold, snapshots
 from perdure.core.codec import BadLog, NewerEvent
 from perdure.core.errors import FromNewerRelease, NotFound, Quarantined
-from perdure.core.events import Record, TaskCreated
+from perdure.core.events import Record, TaskCreated, ThreadJoined
 from perdure.core.snapshots import EngineStateOf
 from perdure.core.state import State
 from perdure.core.status import Status
@@ -38,6 +38,9 @@ class Reading(NamedTuple):
     for_writing: bool = False  # take the snapshots that fall due, for the next append to store
 
 
+EVERY_OPERATION = Reading(operations=2**62)  # the task's own, without the cost of the tasks that it builds on
+
+
 class Loaded(NamedTuple):
     row: Row
     state: State
@@ -62,7 +65,22 @@ async def load(store: Store, task: str, reading: Reading) -> Loaded:
     """Raises NotFound, Damaged or TooNew."""
     if not await store.is_current():  # format 1 has no snapshots
         reading = reading._replace(is_whole=True, for_writing=False)
-    row, base, brief, spans = await store.read(_fetch, task, reading)
+    return _folded_up(reading, *await store.read(_fetch, task, reading)) or await load(
+        store, task, reading._replace(is_whole=True)
+    )
+
+
+def load_on(connection: Connection, task: str, reading: Reading) -> State:
+    """As `load`, inside a transaction on a store that has been upgraded."""
+    loaded = _folded_up(reading, *_fetch(connection, task, reading))
+    return loaded.state if loaded else load_on(connection, task, reading._replace(is_whole=True))
+
+
+def _folded_up(
+    reading: Reading, row: Row, base: Snapshot | None, brief: Snapshot | None, spans: list[Span]
+) -> Loaded | None:
+    """None if it failed from a snapshot. The log is the truth, so only a fold of all of it may call it damaged."""
+    task = row.id
     snapshotter = Snapshotter(task, base, brief, is_on=reading.for_writing)
     try:
         state = base and snapshots.decode(base.data, reading.engine_state_of)
@@ -73,8 +91,7 @@ async def load(store: Store, task: str, reading: Reading) -> Loaded:
     except BadLog as error:
         if base is None:
             raise Damaged(task, error) from error
-    # The log is the truth, so only a fold of all of it may call it damaged.
-    return await load(store, task, reading._replace(is_whole=True))
+    return None
 
 
 def _fetch(
@@ -106,10 +123,18 @@ def line_of(task: str, last: int, events_of: Callable[[str, int], Sequence[Store
     with suppress(BadLog, NewerEvent):  # the fold says what is wrong
         while span.events and (first := span.events[0]).seq == 1:
             event = codec.decode(first.version, first.data)
-            if not isinstance(event, TaskCreated) or not event.parent or not event.parent_seq or event.parent in spans:
+            if not isinstance(event, TaskCreated) or not event.parent or event.parent in spans:
                 break
-            spans[event.parent] = span = Span(event.parent, event.parent_seq, events_of(event.parent, event.parent_seq))
+            if (seq := parent_seq_of(event, span.events)) is None:
+                break
+            spans[event.parent] = span = Span(event.parent, seq, events_of(event.parent, seq))
     return list(spans.values())[::-1]
+
+
+def parent_seq_of(created: TaskCreated, events: Sequence[StoredEvent]) -> int | None:
+    """The last event of its parent that the task sees. None if it sees none, or has yet to join its thread."""
+    later = (codec.decode(each.version, each.data) for each in events) if fold.is_queued(created) else ()
+    return next((event.parent_seq for event in later if isinstance(event, ThreadJoined)), created.parent_seq)
 
 
 def folded_line(
@@ -133,6 +158,7 @@ def folded(
 ) -> State:
     """`state` is that of the span's task so far, or that of the task which it builds on."""
     seq = state.seq if state and state.id == span.task else 0
+    parent = None if seq else state
     for each in span.events:
         if each.seq != seq + 1:
             break
@@ -143,6 +169,8 @@ def folded(
                 engine = engine_state_of(event.config) if is_worked_on else None  # type: ignore[misc,attr-defined]
                 state = fold.begin(span.task, event, each.at, state, engine)
             else:
+                if parent is not None and isinstance(event, ThreadJoined):
+                    fold.join(state, parent)
                 fold.apply(state, event, each.at)
         except (BadLog, TypeError) as error:
             raise BadLog(f"event {each.seq} is unusable: {error}") from error

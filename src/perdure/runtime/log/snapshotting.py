@@ -39,8 +39,9 @@ class Snapshotter:
         """Call this after every event that is folded."""
         seq = state.seq
         self._cost += 1 if seq > 1 else COST_OF_A_TASK
-        # The one at the first event spares readers all the tasks that this one builds on.
-        is_due = seq % BRIEF_EVERY == 0 or (seq == 1 and state.relation in ("follow_up", "fork"))
+        # The first spares readers all the tasks that this one builds on. A queued task lacks those, so it gets none.
+        is_first = seq == state.first_seq and state.relation in ("follow_up", "fork")
+        is_due = is_first or (seq % BRIEF_EVERY == 0 and state.first_seq)
         if is_due and self.is_on and state.id == self._task and seq > self._brief_seq and seq >= self._next_brief_seq:
             snapshot = _taken(state, is_full=False)
             self._brief_seq, self._next_brief_seq = seq, seq + len(snapshot.data) // BRIEF_BYTES_AN_EVENT
@@ -64,7 +65,7 @@ class Snapshotter:
 
     def _is_worth_a_full_one(self, state: State) -> bool:
         work = state.work
-        is_sound = self.is_on and work is not None and work.engine_error is None
+        is_sound = self.is_on and state.first_seq > 0 and work is not None and work.engine_error is None
         return (
             is_sound and self._cost * FULL_BYTES_AN_EVENT >= self._full_bytes and len(state.steps.recorded) <= MAX_STEPS
         )

@@ -10,12 +10,13 @@ import msgspec
 from perdure.core import codec, fold
 from perdure.core.codec import BadEvent, BadLog, NewerEvent
 from perdure.core.errors import NotFound
-from perdure.core.events import Event
+from perdure.core.events import Event, ToolCallFinished
 from perdure.core.state import NotInSnapshot, State
 from perdure.core.views import Row, index_of, summary_of
 from perdure.runtime.log import history
 from perdure.runtime.log.history import Damaged, Loaded, Reading, Span
 from perdure.runtime.log.process_log import log_commit
+from perdure.runtime.log.riders import is_plain, riders_of
 from perdure.store import tasks
 from perdure.store.dialect import Append, Connection, Declined, Rider, StoredEvent, Unavailable
 from perdure.store.store import Store
@@ -40,9 +41,11 @@ class Stopped(BaseException):
 
 
 class _Pending(msgspec.Struct, gc=False):
+    given: Event  # with the bytes of its files
     event: Event
     stored: StoredEvent
     is_fact: bool
+    derived: tuple[Rider, ...]
     riders: tuple[Rider, ...] = ()
 
 
@@ -144,7 +147,8 @@ class TaskLog:
         self.row.seq, self.state, self._index, self.pending = fresh.row.seq, fresh.state, fresh._index, []
         self._snapshotter = fresh._snapshotter
         for fact in facts:
-            self.add(fact.event, *fact.riders)
+            if not _is_overtaken(fact.event, self.state):
+                self.add(fact.given, *fact.riders)
 
     def _take(self, row: Row, news: Sequence[StoredEvent]) -> bool:
         """Fold in what others have written. If that fails, the state is spoilt, and a new reading finds out why."""
@@ -164,14 +168,16 @@ class TaskLog:
         except BadLog as error:
             self._snapshotter.is_on = False  # a part of the state may have taken the event before another refused it
             raise BadEvent(f"Its `{item.__struct_config__.tag}` event cannot be stored: {error}.") from error
-        self.pending.append(_Pending(event, stored, is_fact))
+        has_riders = not is_plain(item, self.state) and self.store.format > 1  # format 1 lacks their tables
+        derived = tuple(riders_of(item, self.state)) if has_riders else ()
+        self.pending.append(_Pending(item, event, stored, is_fact, derived))
         self._snapshotter.note(self.state)
 
     def _as_append(self, release: bool) -> Append:
         row, index, events, riders = self.row, index_of(self.state), [], list[Rider]()
         for each in self.pending:
             events.append(each.stored)
-            riders += each.riders
+            riders += each.riders + each.derived
         return Append(
             row.id,
             row.seq,
@@ -207,6 +213,17 @@ async def amend(
 
     The decision is made under the row's lock. A compare-and-set alone could lose to a busy holder for ever.
     """
+    return await amend_reading(store, task, lambda state, row, _: decide(state, row), taking_from=taking_from)
+
+
+async def amend_reading(
+    store: Store,
+    task: str,
+    decide: Callable[[State, Row, Connection], Iterable[Event | Rider]],
+    *,
+    taking_from: str | None = None,
+) -> TaskLog:
+    """As `amend`, for a decision that must read other rows while this task's cannot change."""
     attempt: Append | None = None
 
     def decide_and_append(connection: Connection, log: TaskLog) -> None:
@@ -219,7 +236,7 @@ async def amend(
                 raise NotInSnapshot
             if taking_from not in (None, row.worker):
                 return
-            for item in decide(log.state, row):
+            for item in decide(log.state, row, connection):
                 log._add(item, False)
             if log.pending or taking_from or row.quarantine:
                 attempt = log._as_append(release=taking_from is not None)
@@ -242,6 +259,11 @@ async def amend(
             log._committed(attempt, started)
             store.hint()
         return log
+
+
+def _is_overtaken(fact: Event, state: State) -> bool:
+    """Whether this is a result for a call that has had one from outside meanwhile, such as the value of its signal."""
+    return isinstance(fact, ToolCallFinished) and not fact.late and fact.operation not in state.journal.open
 
 
 async def _was_applied(store: Store, append: Append) -> bool:

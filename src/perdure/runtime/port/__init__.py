@@ -4,25 +4,35 @@
 """
 
 from perdure.runtime.calls.actions import Action, ActionCall, ask_user, read_result, sleep
+from perdure.runtime.calls.admission import REPEATED, is_same_call
 from perdure.runtime.calls.delegation import Job
 from perdure.runtime.calls.replies import Overflow
 from perdure.runtime.failures import PassingFailure
+from perdure.runtime.output import ATTEMPTS, BadOutput, OutputType, asking_for
 from perdure.runtime.port.built_in import BuiltInRun
+from perdure.runtime.port.one_at_a_time import OneAtATime
 from perdure.runtime.port.reported import ReportedCalls
 from perdure.runtime.port.run import Engine, Run, as_json
 
 __all__ = [
+    "ATTEMPTS",
+    "REPEATED",
     "Action",
     "ActionCall",
+    "BadOutput",
     "BuiltInRun",
     "Engine",
     "Job",
+    "OneAtATime",
+    "OutputType",
     "Overflow",
     "PassingFailure",
     "ReportedCalls",
     "Run",
     "as_json",
     "ask_user",
+    "asking_for",
+    "is_same_call",
     "read_result",
     "sleep",
 ]

@@ -1,25 +1,30 @@
 """What the built-in engines use beyond the public port: reading the whole state, reporting in the log's own events,
 and running the calls of a reply that is in the log. None of it can start a call without its guards."""
 
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from perdure.core import checks
 from perdure.core import events as e
-from perdure.core.content import Content
+from perdure.core.content import Content, content_of, value_of
 from perdure.core.errors import ConfigError, TaskFailed
-from perdure.core.journal import not_run
+from perdure.core.files import File
+from perdure.core.journal import not_run, succeeded
 from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, Usage
 from perdure.core.state import State
-from perdure.runtime.calls import delegation, invocation, replies
+from perdure.runtime.calls import attachments, delegation, invocation, replies
 from perdure.runtime.calls.actions import Action
-from perdure.runtime.hold import Activity
+from perdure.runtime.hold import Activity, Hold
 from perdure.runtime.log.task_log import Stopped
+from perdure.runtime.output import OutputType
 from perdure.runtime.port.replay import diverged
 from perdure.runtime.port.reported import ReportedCalls
-from perdure.runtime.port.run import Run, S
+from perdure.runtime.port.run import Result, Run, S, T
+from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
+from perdure.tools.returns import Returns
 from perdure.tools.tool import Arguments, Tool
 
 # What an engine may put in the log itself. Nothing here starts or ends a call, or decides a request.
@@ -33,6 +38,10 @@ Reporter = Callable[[State], Iterable[e.Event]]
 
 
 class BuiltInRun(Run[S]):
+    def __init__(self, hold: Hold) -> None:
+        super().__init__(hold)
+        self._patches: dict[str, bool] = {}
+
     @property
     def task(self) -> State:
         """To be read only, and anew after every await."""
@@ -47,6 +56,26 @@ class BuiltInRun(Run[S]):
     def folder(self) -> Path:
         return self._hold.folder
 
+    @property
+    def output(self) -> OutputType | None:
+        """The type that the result must have, if the task was submitted with one."""
+        return None if self.task.settings.output is None else self._hold.agent.output
+
+    def files_at_prompt(self) -> list[File]:
+        """Those of the thread up to the prompt, so the same in every replay. Each reads its bytes when it is asked."""
+        self._replay()
+        return list(map(self._hold.file, self.task.conversation.files[: self.task.steps.files]))
+
+    async def opened(self, content: Content) -> Content:
+        """As a model is to get it: text files as text, images and PDFs as `File`s, and other files by name."""
+        async with Activity(hold := self._hold):
+            await hold.log.commit()
+            media = {file.file for file in content.files if file.form == "media"}
+            return await attachments.opened(hold.log.store, content, media, self.task.conversation.window)
+
+    def tool_context(self, operation: str) -> ToolContext:
+        return self._hold.tool_context(operation)
+
     def now(self) -> float:
         return self._hold.now()
 
@@ -54,9 +83,9 @@ class BuiltInRun(Run[S]):
         replies.check_budget(self.task)
 
     def delegates(self) -> dict[str, str]:
-        """The agents that the task may delegate to, each with its instructions."""
+        """The agents that the task may delegate to, each with its description."""
         allowed, agents = self.task.settings.delegates, self._hold.agent.delegates
-        return {name: agent.task_settings().instructions for name, agent in agents.items() if name in allowed}
+        return {name: agent.description for name, agent in agents.items() if name in allowed}
 
     def report(self, *facts: e.Event) -> None:
         """Add events that stay true whatever a control writes meanwhile. The next commit stores them."""
@@ -80,6 +109,13 @@ class BuiltInRun(Run[S]):
         async with Activity(self._hold):
             self._hold.halt(failure)
             raise Stopped
+
+    async def uncatchably(self, step: Awaitable[T]) -> T:
+        """The step's result. If it fails the task, as a spent budget does, the code that took it cannot catch that."""
+        try:
+            return await step
+        except TaskFailed as failure:
+            await self.stop(failure)
 
     # A conversation that is in the log: there, a reply's calls are their own keys.
 
@@ -120,10 +156,39 @@ class BuiltInRun(Run[S]):
     # Code that is replayed
 
     def model_as(
-        self, messages: Sequence[Message], tools: Sequence[ToolSpec], text: str, last: str
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSpec],
+        text: str,
+        last: str,
+        flaw_in: Callable[[str], str | None] = lambda text: None,
     ) -> Coroutine[Any, Any, Reply]:
         """`model`, for an engine that has its own text form of the messages."""
-        return self._reply(messages, tools, text, last, None)
+        return self._reply(messages, tools, text, last, None, flaw_in)
+
+    def call_for_value(self, tool: Tool | str, arguments: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
+        """`call`, but it gives the tool's own value, as the type of its return annotation."""
+
+        def read(told: Result) -> Any:
+            parts = told.output.parts  # a call that was answered from an earlier one has a note before its result
+            returns = tool._returns if isinstance(tool, Tool) else Returns(None)
+            return returns.value(Content(*parts[1:]) if told.same_as and parts[1:] else told.output, self._hold.file)
+
+        return self._call(tool, arguments, None, read)
+
+    async def patched(self, name: str) -> bool:
+        """True, and recorded so, unless the log has steps from beyond this point but no record of the point itself."""
+
+        async def work(operation: str) -> None:
+            self._hold.add(succeeded(operation, content_of(True)))
+
+        replay, key = self._replay(), f"patched {checks.label(name or '', 'The name of a patch')}"
+        if key not in self._patches:
+            was_passed = any(not (step.parent or step.is_optional) for step in replay.untaken.values())
+            self._patches[key] = replay.has(key) or not was_passed
+            if self._patches[key]:
+                await self._step("patched", {"name": name}, key, work, value_of)
+        return self._patches[key]
 
     def own_model(
         self, label: object, ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]]
@@ -153,19 +218,33 @@ class BuiltInRun(Run[S]):
     def conclude(self, error: BaseException | None) -> None:
         """The engine has returned, or has raised this. Raises TaskFailed if its steps make that a failure."""
         hold = self._hold
-        if (
-            isinstance(error, ToolError)
-            and error in self._failed
-            and (operation := hold.state.journal.operations.get(self._failed[error]))
-        ):
-            hold.add(e.StepsReplaced({operation.id: None}))  # so that a retry makes the call, and does not replay it
-            raise TaskFailed("runtime_error", f"{operation.tool} failed: {error}")
+        causes = [self._failed[it] for it in _causes(error) if isinstance(it, ToolError) and it in self._failed]
+        if operations := list(filter(None, map(hold.state.journal.operations.get, causes))):
+            # So that a retry makes these calls, and does not replay their failures.
+            hold.add(e.StepsReplaced({operation.id: None for operation in operations}))
+            if isinstance(error, ToolError) and error in self._failed:
+                raise TaskFailed("runtime_error", f"{operations[0].tool} failed: {error}")
         untaken = self._begun.untaken.values() if self._begun is not None and error is None else ()
-        if step := next((it for it in untaken if not (it.key or it.parent or it.is_void)), None):
+        if step := next((it for it in untaken if not (it.key or it.parent or it.is_void or it.is_optional)), None):
             raise diverged("returned", hold.state.operation(step.operation))
 
     def close(self) -> None:
         self._is_over = True
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """The error, and all that it wraps, groups or was raised while handling."""
+    found: dict[int, BaseException] = {}
+    left = [error]
+    while left:
+        if (each := left.pop()) is not None and id(each) not in found:
+            found[id(each)] = each
+            left += [
+                each.__cause__,
+                each.__context__,
+                *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
+            ]
+    return list(found.values())
 
 
 def _reports(events: Iterable[e.Event]) -> Iterator[e.Event]:

@@ -4,8 +4,11 @@ After any stop the code runs again from its checkpoint. A step with a key is fou
 place among the others that have none. Steps that a tool takes are counted apart, under that tool's operation.
 """
 
+import math
+from bisect import bisect
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice, takewhile
 
 from perdure.core import events as e
 from perdure.core.errors import ConfigError, TaskFailed
@@ -34,6 +37,7 @@ class Replay:
         self.order = Order(hold, self.untaken.values())
         self._keyed = {(it.parent, it.key): it for it in state.steps.recorded if it.key is not None}
         self._unkeyed: dict[tuple[str | None, int], deque[Step]] = {}  # by parent, and its attempt
+        self._ends = sorted(step.ended for step in state.steps.recorded if step.ended)
 
     def take(self, calls: Sequence[tuple[str, str]], key: str | None) -> tuple[str, ...]:
         """The operations for these tools and arguments: those in the log, or else new ones. Raises TaskFailed."""
@@ -47,9 +51,12 @@ class Replay:
         return names
 
     def _take(self, tool: str, arguments: str, key: str | None) -> str:
-        hold, state, outer = self._hold, self._hold.state, self._hold.current_activity()
-        parent = outer.operation if outer else None
-        step = self._next_unkeyed(parent, tool) if key is None else self._keyed.get((parent, key))
+        hold, state, parent = self._hold, self._hold.state, self._parent()
+        step = (
+            self._next_unkeyed(parent, (tool, scrubbed(arguments, True)))
+            if key is None
+            else self._keyed.get((parent, key))
+        )
         if step is not None:
             if step.operation in self.order.under_way:
                 raise ConfigError(f"Two steps that are under way have the key {key!r:.100}. Give each its own.")
@@ -67,15 +74,53 @@ class Replay:
             hold.add(e.StepsReplaced({step.operation: name}))
         return name
 
-    def _next_unkeyed(self, parent: str | None, tool: str) -> Step | None:
+    def has(self, key: str) -> bool:
+        return (self._parent(), key) in self._keyed
+
+    def next_call(self) -> tuple[str, str] | None:
+        """The tool and arguments of the next step without a key that the log has."""
+        return next((self._call_of(step) for step in self._unkeyed_in(self._parent()) if not step.is_optional), None)
+
+    def _parent(self) -> str | None:
+        return outer.operation if (outer := self._hold.current_activity()) else None
+
+    def _call_of(self, step: Step) -> tuple[str, str]:
+        operation = self._hold.state.operation(step.operation)
+        return operation.tool, operation.arguments
+
+    def _unkeyed_in(self, parent: str | None) -> deque[Step]:
         state = self._hold.state
         scope = (parent, state.operation(parent).attempts if parent else 0)  # a tool's next attempt is a replay too
         if scope not in self._unkeyed:
             self._unkeyed[scope] = deque(it for it in state.steps.recorded if it.key is None and it.parent == parent)
-        steps = self._unkeyed[scope]
-        while steps and steps[0].is_void and state.operation(steps[0].operation).tool != tool:
-            self.untaken.pop(steps.popleft().operation, None)  # mended code may leave out the call that failed
-        return steps.popleft() if steps else None
+        return self._unkeyed[scope]
+
+    def _next_unkeyed(self, parent: str | None, call: tuple[str, str]) -> Step | None:
+        steps, place = self._unkeyed_in(parent), 0
+        while place < len(steps) and self._call_of(step := steps[place]) != call:
+            if step.is_void and self._call_of(step)[0] != call[0]:  # mended code may leave out the call that failed
+                self.untaken.pop(step.operation, None)
+                del steps[place]
+            elif step.is_optional and not step.is_void:
+                place += 1
+            else:
+                place = self._begun_with(steps, place, call)
+                break
+        if place == len(steps):
+            return None
+        step = steps[place]
+        del steps[place]
+        return step
+
+    def _begun_with(self, steps: deque[Step], first: int, call: tuple[str, str]) -> int:
+        """The place of this call among the steps that began with the first, before any other ended; or else `first`.
+
+        Branches that start together may start in another order in each run, as they do under `as_completed`.
+        """
+        began = steps[first].began or 0
+        next_end = next(iter(self._ends[(place := bisect(self._ends, began)) : place + 1]), math.inf) if began else 0
+        together = takewhile(lambda pair: (pair[1].began or 0) < next_end, islice(enumerate(steps), first, None))
+        return next((place for place, step in together if self._call_of(step) == call), first)
 
 
 def diverged(what: str, recorded: Operation) -> TaskFailed:

@@ -103,9 +103,7 @@ class ReportedCalls:
         hold, operation = self._hold, self.operation(call)
         check_budget(hold.state)
         arguments = (tool := admission.stand_in(operation.tool)).validate(operation.arguments)
-        while isinstance(
-            found := admission.obstacle(hold.state, hold.now(), self.operation(call), tool, arguments), e.RequestOpened
-        ):
+        while isinstance(found := admission.obstacle(hold, self.operation(call), tool, arguments), e.RequestOpened):
             await self._decided(found)
         if found is None and question is not None and not hold.state.settings.auto_approve:
             decision = await self._ask(call, "approval", question, shown)

@@ -4,18 +4,20 @@ import asyncio
 import copy
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
+from perdure.core import checks
 from perdure.core import events as e
-from perdure.core.content import Content, from_stored, to_stored
+from perdure.core.content import Content, from_stored, to_stored, value_of
 from perdure.core.durations import Duration, seconds
 from perdure.core.engine_state import EngineState, field_types
 from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.events import Outcome
+from perdure.core.files import File, ref_of
 from perdure.core.journal import failed, not_run, parse_arguments, succeeded
 from perdure.core.messages import Message, Native, Reply, ToolCall, ToolSpec, Turn
 from perdure.core.requests import abandoning
@@ -31,6 +33,7 @@ from perdure.tools.tool import BadArguments, Tool
 
 S = TypeVar("S", bound=EngineState)
 T = TypeVar("T")
+Result = e.ToolCallFinished
 
 _BROKEN_REPLY = "The reply was cut off at the output limit, or has a call whose arguments are not JSON."
 
@@ -101,6 +104,11 @@ class Run(Generic[S]):
         self, tool: str | Tool, arguments: Mapping[str, Any], *, key: str | None = None
     ) -> Coroutine[Any, Any, Content]:
         """A tool's result. Raises ToolError, with `may_have_acted` where the outcome is UNKNOWN."""
+        return self._call(tool, arguments, key, lambda told: told.output)
+
+    def _call(
+        self, tool: str | Tool, arguments: Mapping[str, Any], key: str | None, read: Callable[[Result], T]
+    ) -> Coroutine[Any, Any, T]:
         hold, name = self._hold, tool if isinstance(tool, str) else tool.name
 
         async def work(operation: str) -> None:
@@ -112,7 +120,7 @@ class Run(Generic[S]):
                 return hold.add(not_run(hold.state.operation(operation), str(error)))
             await invocation.perform(hold, operation, found, checked, commits=False)
 
-        return self._step(name, arguments, key, work, lambda content: content)
+        return self._steps([(name, arguments)], key, lambda names: work(names[0]), lambda told: read(told[0]))
 
     def model(
         self, messages: Sequence[Message], *, tools: Sequence[Tool] = (), key: str | None = None
@@ -124,11 +132,28 @@ class Run(Generic[S]):
 
     def ask(self, question: str, options: Sequence[str] = (), *, key: str | None = None) -> Coroutine[Any, Any, str]:
         """A person's answer. Raises ToolError if they decline, or the deadline passes."""
-        return self._act(actions.ask_user, {"question": question, "options": list(options)}, key)
+        return self._act(actions.ask_user, {"question": question, "options": list(options)}, key, _text)
 
     def sleep(self, duration: Duration, *, key: str | None = None) -> Coroutine[Any, Any, object]:
         """Wait at no cost. A steering message ends the wait early."""
-        return self._act(actions.sleep, {"duration": f"{seconds(duration, 'duration'):f}s"}, key)
+        return self._act(actions.sleep, {"duration": f"{seconds(duration, 'duration'):f}s"}, key, _text)
+
+    def wait_for(
+        self, name: str, timeout: Duration | None = None, *, key: str | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """The value of the signal with this name, waited for at no cost. Raises TimeoutError."""
+
+        async def timed(step: Awaitable[Any]) -> Any:
+            try:
+                return await step
+            except ToolError as error:
+                raise TimeoutError(str(error)) from error
+
+        arguments = {
+            "name": checks.signal_name(name),
+            "timeout": None if timeout is None else seconds(timeout, "timeout"),
+        }
+        return timed(self._act(actions.wait_for, arguments, key, value_of))
 
     def delegate(self, *jobs: tuple[str, str], key: str | None = None) -> Coroutine[Any, Any, list[Content]]:
         """Run a child task for each agent and prompt, side by side. Raises ToolError for the first that fails."""
@@ -139,7 +164,7 @@ class Run(Generic[S]):
             )
 
         calls = [("delegate", {"agent": agent, "prompt": prompt}) for agent, prompt in jobs]
-        return self._steps(calls, key, work, lambda results: results)
+        return self._steps(calls, key, work, lambda told: [each.output for each in told])
 
     def steering(self, *, key: str | None = None) -> Coroutine[Any, Any, list[str]]:
         """The steering messages that have come since the prompt, or since this was last called."""
@@ -169,16 +194,22 @@ class Run(Generic[S]):
             self._begun = Replay(self._hold)
         return self._begun
 
-    def _act(self, action: actions.Action, arguments: dict[str, Any], key: str | None) -> Coroutine[Any, Any, str]:
+    def _act(
+        self, action: actions.Action, arguments: dict[str, Any], key: str | None, read: Callable[[Content], T]
+    ) -> Coroutine[Any, Any, T]:
         checked = action.tool.validate(as_json(arguments, "An argument"))
-        return self._step(
-            action.name, arguments, key, lambda it: action.perform(self._hold, it, checked), lambda it: it.text
-        )
+        return self._step(action.name, arguments, key, lambda it: action.perform(self._hold, it, checked), read)
 
     def _reply(
-        self, messages: Sequence[Message], tools: Sequence[ToolSpec], text: str, last: str, key: str | None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSpec],
+        text: str,
+        last: str,
+        key: str | None,
+        flaw_in: Callable[[str], str | None] = lambda text: None,
     ) -> Coroutine[Any, Any, Reply]:
-        """`text` stands for the messages: a replay must ask with the same."""
+        """`text` stands for the messages: a replay must ask with the same. A reply with a flaw fails the step."""
         hold = self._hold
 
         async def work(operation: str) -> None:
@@ -191,8 +222,9 @@ class Run(Generic[S]):
             ]
             record = {"role": "assistant", "text": reply.text, "calls": calls, "native": reply.native}
             is_whole = reply.finish == "stop" and len(calls) == len(reply.calls)
+            flaw = flaw_in(reply.text) if is_whole else _BROKEN_REPLY
             hold.add(e.ModelReplied(reply.text, usage=reply.usage))
-            hold.add(succeeded(operation, Content(_encoded(record))) if is_whole else failed(operation, _BROKEN_REPLY))
+            hold.add(failed(operation, flaw) if flaw else succeeded(operation, Content(_encoded(record))))
 
         def read(content: Content) -> Reply:
             record = json.loads(content.text)
@@ -210,14 +242,14 @@ class Run(Generic[S]):
         work: Callable[[str], Awaitable[None]],
         read: Callable[[Content], T],
     ) -> Coroutine[Any, Any, T]:
-        return self._steps([(tool, arguments)], key, lambda names: work(names[0]), lambda results: read(results[0]))
+        return self._steps([(tool, arguments)], key, lambda names: work(names[0]), lambda told: read(told[0].output))
 
     def _steps(
         self,
         calls: Sequence[tuple[str, object]],
         key: str | None,
         work: Callable[[Sequence[str]], Awaitable[None]],
-        read: Callable[[list[Content]], T],
+        read: Callable[[list[Result]], T],
     ) -> Coroutine[Any, Any, T]:
         """Take an operation for each call now. Awaiting does `work`, unless the log has their results already."""
         hold, names = self._hold, None
@@ -235,7 +267,7 @@ class Run(Generic[S]):
         self,
         names: Sequence[str] | None,
         work: Callable[[Sequence[str]], Awaitable[None]],
-        read: Callable[[list[Content]], T],
+        read: Callable[[list[Result]], T],
     ) -> T:
         hold = self._hold
         await self._end_if_over()
@@ -255,18 +287,18 @@ class Run(Generic[S]):
                 raise
             finally:
                 order.leave(names)
-        return read(list(map(self._output_of, told)))
+        return read(list(map(self._unless_failed, told)))
 
     async def _end_if_over(self) -> None:
         if self._is_over:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
 
-    def _output_of(self, told: e.ToolCallFinished | None) -> Content:
+    def _unless_failed(self, told: Result | None) -> Result:
         """What the code was told the first time, whatever has been found out since."""
         assert told is not None
         if told.outcome is Outcome.SUCCEEDED:
-            return told.output
+            return told
         error = ToolError(told.output.text, may_have_acted=told.outcome is Outcome.UNKNOWN)
         self._failed[error] = told.operation
         raise error
@@ -274,9 +306,26 @@ class Run(Generic[S]):
 
 def as_json(value: object, what: str) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, sort_keys=True, allow_nan=False)
+        return json.dumps(value, ensure_ascii=False, sort_keys=True, allow_nan=False, default=_as_data)
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} is not JSON: {error}.") from error
+
+
+def _as_data(value: object) -> object:
+    """A date, a Decimal, a UUID, a model and the like, in the form that Pydantic reads back without loss."""
+    import pydantic_core
+
+    if isinstance(value, File):
+        return ref_of(value).file
+    if isinstance(value, Set):  # its order differs from one process to the next
+        return sorted(value, key=partial(as_json, what="A set"))
+    if isinstance(value, Iterator):
+        raise TypeError(f"a {type(value).__name__} can be read only once")
+    return pydantic_core.to_jsonable_python(value)
+
+
+def _text(content: Content) -> str:
+    return content.text
 
 
 def _as_values(kind: type[EngineState], fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,15 +16,18 @@ from perdure.core import checks, codec, format_1, transitions
 from perdure.core.codec import BadLog, NewerEvent
 from perdure.core.errors import ConfigError, Refused
 from perdure.core.events import Event, MessageQueued, TaskCreated
+from perdure.core.files import FileRef, digest_of, stored_file
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
 from perdure.core.views import index_of
 from perdure.process.atomic_files import TEMPORARY, write_atomically
 from perdure.runtime.log import history
 from perdure.runtime.log.creation import new_row
+from perdure.runtime.log.riders import riders_of_import
 from perdure.runtime.log.task_log import applied
-from perdure.store import kin, tasks
-from perdure.store.dialect import Connection, StoredEvent
+from perdure.runtime.log.threading import placing
+from perdure.store import files, kin, tasks, threads
+from perdure.store.dialect import Connection, Rider, StoredEvent
 from perdure.store.store import Store
 from perdure.store.tasks import NewTask
 
@@ -50,6 +54,7 @@ class _Log(Struct):
     worker: str | None  # that held it when it was exported
     seq: int
     events: list[_Event]
+    files: list[FileRef] = []
 
 
 class _File(Struct):
@@ -57,12 +62,12 @@ class _File(Struct):
     version: int
     task: str
     logs: list[_Log]  # each after those that it builds on
+    files: dict[str, bytes] = {}  # by their digests, in base64
 
 
 async def export(store: Store, task: str, path: Path) -> None:
     await history.load(store, task, history.Reading(is_whole=True))  # a log that could not be imported is no archive
-    logs = await store.read(_logs_for, task)
-    data = msgspec.json.encode(_File("perdure-task", VERSION, task, logs)) + b"\n"
+    data = msgspec.json.encode(await store.read(_file_for, task, await store.is_current())) + b"\n"
     if len(data) > MAX_BYTES:
         raise ConfigError(f"Task {task} takes {len(data):,} bytes, and a file may have {MAX_BYTES:,}.")
     try:
@@ -95,14 +100,18 @@ async def import_folder(store: Store, folder: Path) -> tuple[list[str], list[Con
     return imported, errors
 
 
-def _logs_for(connection: Connection, task: str) -> list[_Log]:
+def _file_for(connection: Connection, task: str, has_files: bool) -> _File:
     logs = []
     for name in kin.family(connection, task):
         row, stored = tasks.get_with_events(connection, name)
         if row is not None:
             events = [_Event(it.seq, it.at, Status(it.status), it.version, json.loads(it.data)) for it in stored]
-            logs.append(_Log(name, tasks.key_of(connection, name), row.worker, row.seq, events))
-    return logs
+            refs = [ref for _, ref in files.of_tasks(connection, [name])] if has_files else []
+            logs.append(_Log(name, tasks.key_of(connection, name), row.worker, row.seq, events, refs))
+    sizes = {ref.file: ref.size for log in logs for ref in log.files}
+    if (size := sum(sizes.values()) * 4 // 3) > MAX_BYTES:
+        raise ConfigError(f"The files of task {task} take {size:,} bytes, and an export may have {MAX_BYTES:,}.")
+    return _File("perdure-task", VERSION, task, logs, {name: files.read(connection, name) or b"" for name in sizes})
 
 
 def _read(path: Path, now: float, format: int) -> tuple[str, list[NewTask]]:
@@ -148,15 +157,43 @@ def _as_tasks(file: _File, now: float, format: int) -> Iterator[NewTask]:
         except ConfigError as error:
             raise ValueError(f"in task {log.id}: {str(error).rstrip('.')}") from error
         added = [applied(state, event, now, format)[1] for event in _arriving(state, log.worker, number < position)]
-        yield NewTask(new_row(state), index_of(state), log.key, events[log.id] + added, format)
+        riders = list(_riders(file, log, state, events[log.id][0])) if format > 1 else []
+        yield NewTask(new_row(state), index_of(state), log.key, events[log.id] + added, format, riders)
+
+
+def _riders(file: _File, log: _Log, state: State, first: StoredEvent) -> Iterator[Rider]:
+    created = codec.decode(first.version, first.data)
+    assert isinstance(created, TaskCreated)
+    if created.thread is not None:  # format 1 let a thread branch, so its follow-ups are taken as they come
+        yield partial(_check_is_next, state)
+    yield from placing(created, log.id, state.thread, is_queued=not state.first_seq)
+    yield from riders_of_import(state)
+    if any(digest_of(file.files[ref.file]) != ref.file for ref in log.files):
+        raise ValueError(f"a file of task {log.id} has been changed")
+    yield partial(files.add, log.id, [stored_file(ref, partial(file.files.__getitem__, ref.file)) for ref in log.files])
+
+
+def _check_is_next(state: State, connection: Connection) -> None:
+    head = threads.lock_head(connection, tasks.lane_of(state.agent, state.user), state.thread)
+    if head is not None and head.id != state.parent:
+        raise Refused(
+            f"Task {state.id} would branch the thread {state.thread}, whose newest task in this store is {head.id}. "
+            "Nothing was imported."
+        )
 
 
 def _check(log: _Log, state: State, events: list[StoredEvent], places: dict[str, int]) -> None:
     """Refuse what `submit` and the controls would have refused, since the store and its workers rely on that."""
     checks.name(state.agent, "The agent's name")
-    for setting, label in {"The user": state.user, "The key": log.key, "The worker": log.worker}.items():
+    for setting, label in {
+        "The user": state.user,
+        "The key": log.key,
+        "The worker": log.worker,
+        "The thread": state.thread,
+    }.items():
         if checks.label(label, setting) != label:
             raise ConfigError(f"{setting} is {label!r:.100}, with space at one end.")
+    checks.context(state.context)
     # Only a child's parent may be missing from the file.
     place = places.get(state.parent or "", -1 if state.relation == "child" else len(places))
     if (state.parent or state.relation) and not (
@@ -189,7 +226,11 @@ def _insert(connection: Connection, path: Path, task: str, new: list[NewTask]) -
             if tasks.get(connection, name, lock=True) and name == task:
                 raise Refused(f"Task {task} of {path} is in this store already. Nothing was imported.")
             created = codec.decode(each.events[0].version, each.events[0].data)
-            if isinstance(created, TaskCreated) and created.parent and (seq := created.parent_seq):
+            if (
+                isinstance(created, TaskCreated)
+                and (seq := history.parent_seq_of(created, each.events))
+                and created.parent
+            ):
                 theirs = next(it for it in new if it.row.id == created.parent).events[seq - 1]
                 if [it.at for it in tasks.events(connection, created.parent, seq - 1, seq)] != [theirs.at]:
                     raise Refused(f"Task {name} builds on events that this store's task {created.parent} lacks.")

@@ -1,4 +1,5 @@
-"""The sweep for child tasks: it brings their ends up to the parent, and takes a parent's cancel down to them."""
+"""The sweep for related tasks. It brings a task's end to its parent, or to the task that is queued behind it, and
+takes a parent's cancel, pause, resume or timeout down to its children."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,13 +13,15 @@ from perdure.core.errors import FromNewerRelease, NotFound, Quarantined, Refused
 from perdure.core.events import Outcome
 from perdure.core.journal import given_up, succeeded
 from perdure.core.state import State
-from perdure.core.status import Status
+from perdure.core.status import ENDED, Status
 from perdure.core.text import one_line
 from perdure.core.views import Row
-from perdure.runtime.log import history
+from perdure.runtime.log import history, threading
 from perdure.runtime.log.history import Reading
+from perdure.runtime.log.riders import CHILDREN
 from perdure.runtime.log.task_log import TaskLog, amend
-from perdure.store import kin
+from perdure.store import kin, threads, waiters
+from perdure.store.dialect import Rider
 from perdure.store.store import Store
 
 
@@ -29,15 +32,19 @@ async def sweep(store: Store) -> bool:
 
 
 async def _report(store: Store, row: Row) -> bool:
-    child = None
+    ended, is_child = None, row.relation == "child"
+    followers = await store.read(threads.followers, row.id)
     try:
         with suppress(NotFound, Quarantined):
-            child = (await history.load(store, row.id, Reading(is_whole=True))).state
-        with suppress(NotFound, Quarantined):
-            await amend(store, row.parent or "", partial(_hearing_of, row.id, child))
+            ended = (await history.load(store, row.id, Reading(is_whole=is_child))).state
+        if is_child:
+            with suppress(NotFound, Quarantined):
+                await amend(store, row.parent or "", partial(_hearing_of, row.id, ended))
+        if ended and followers and threading.is_finished(ended):
+            await threading.admit_next(store, ended, followers[-1])
     except FromNewerRelease:
         return False
-    await store.write(kin.mark_reported, row.id)
+    await store.write(kin.mark_reported, row, len(followers))
     return True
 
 
@@ -90,3 +97,27 @@ async def _cancel_children(store: Store, task: str) -> bool:
             except Refused:  # it has ended, or is on its way there
                 pass
     return has_moved
+
+
+async def align(store: Store, task: str) -> bool:
+    """Pause, resume or cancel the children as their parent's state calls for. False if one is not ready for it yet."""
+    parent, is_done = (await history.load(store, task, Reading())).state, True
+    failure = parent.lifecycle.failure
+
+    def following(state: State, row: Row) -> Iterator[e.Event | Rider]:
+        nonlocal is_done
+        seq = state.seq
+        if failure is not None and failure.reason == "timeout":
+            yield from transitions.cancelling(state, row.worker is not None, task)
+        elif parent.status is Status.PAUSED:
+            yield from transitions.pausing(state, row.worker is not None, task)
+        elif parent.status not in ENDED and state.lifecycle.paused_by == task:
+            is_done = is_done and not state.lifecycle.pause_requested  # it can be resumed only once it has paused
+            yield from transitions.resuming(state, task) if state.status is Status.PAUSED else ()
+        if state.seq > seq:  # the parent may have moved on since it was read, so it is looked at once more
+            yield partial(waiters.add, task, CHILDREN + task)
+
+    for child in parent.journal.children.values():
+        with suppress(Refused):  # it has ended, or is there already
+            await amend(store, child, following)
+    return is_done

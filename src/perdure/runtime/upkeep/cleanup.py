@@ -16,6 +16,7 @@ from perdure.store.store import Store
 
 DAILY_AT = time(3)  # on the worker's own clock
 AT_ONCE = 50  # so that other writers are not kept waiting
+PURGE_TRIES = 5
 
 _log = logging.getLogger("perdure.worker")
 
@@ -31,11 +32,37 @@ async def clean_up(store: Store, retention_s: float, folder: Path | None, *, dry
         if folder is not None:
             batch = [task for task in batch if await _archived(store, task.id, folder)]
         deleted += await store.write(removal.delete, batch)
+    if deleted:
+        await _purge(store)
     return deleted
 
 
 async def delete(store: Store, task: str) -> None:
     await store.write(_delete_with_children, task)
+    await _purge(store)
+
+
+async def erase(store: Store, user: str) -> list[str]:
+    """Delete those of the user's tasks that have ended, and that no task which is left builds on."""
+    deleted: list[str] = []
+    while True:
+        rows = await store.read(tasks.of_user, user)
+        doomed = [
+            Kin(row.id, row.seq, None, None) for row in rows if row.quarantine or (row.finished_at and not row.worker)
+        ]
+        count = len(deleted)
+        for start in range(0, len(doomed), AT_ONCE):
+            deleted += await store.write(removal.delete, doomed[start : start + AT_ONCE])
+        if len(deleted) == count:  # else a task may have been freed by one that came after it
+            await _purge(store)
+            return deleted
+
+
+async def _purge(store: Store) -> None:
+    for _ in range(PURGE_TRIES):
+        if await store.write(lambda connection: connection.purge()):
+            return
+    _log.warning("Deleted text stays in the WAL of %s until a program that is reading it has finished.", store.label)
 
 
 def _delete_with_children(connection: Connection, task: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -30,6 +31,7 @@ class Order(msgspec.Struct):
     prompt: str
     mode: str | None = None
     settings: Settings | None = None  # else those that the agent has at each firing
+    context: dict[str, Any] = {}
 
 
 def read_cron(text: str) -> str:
@@ -76,8 +78,8 @@ async def sweep(store: Store, agents: Mapping[str, AgentSpec]) -> bool:
         try:
             next_at = next_after(schedule.cron, schedule.zone, now)  # from now, so that downtime costs one run at most
             order = msgspec.json.decode(schedule.order, type=Order)
-            settings = order.settings or agents[schedule.agent].task_settings(order.mode)
-            created = TaskCreated(schedule.agent, Content(order.prompt), settings, schedule.user)
+            settings = order.settings or agents[schedule.agent].task_settings(order.mode, order.context)
+            created = TaskCreated(schedule.agent, Content(order.prompt), settings, schedule.user, context=order.context)
             task = creation.new_task(store, creation.id_from(f"{schedule.id} {schedule.next_at}"), created)
         except (ConfigError, msgspec.DecodeError) as error:
             _log.error("Schedule %s made no task: %s", schedule.id, error)

@@ -19,6 +19,7 @@ from perdure.process.waiting import outlast
 from perdure.runtime.failures import AUTOMATIC_RETRIES, PassingFailure, task_backoff_s
 from perdure.runtime.hold import SETTLING_PASSES, Hold
 from perdure.runtime.log.task_log import Stopped
+from perdure.runtime.output import BadOutput
 from perdure.runtime.port import BuiltInRun, Engine
 from perdure.runtime.upkeep.deadlines import timed_out
 from perdure.tools.failures import describe
@@ -55,7 +56,7 @@ def _lingers(hold: Hold) -> bool:
 
 
 async def _verdict_of(hold: Hold, engine_for: Callable[[Settings], Engine]) -> Verdict:
-    hold.is_halted, hold.failure, hold.is_unwinding = False, None, False
+    hold.begin_run()
     try:
         with _time_limit(hold):
             if hold.must_stop():
@@ -112,7 +113,17 @@ async def _run(hold: Hold, engine: Engine) -> Verdict:
     if work.cancelled():
         raise TaskFailed("runtime_error", "The code let out a CancelledError, from something that it had cancelled.")
     run.conclude(error)
-    return e.Completed(work.result())
+    return e.Completed(_typed(hold, work.result()))
+
+
+def _typed(hold: Hold, result: Any) -> Any:
+    """The result as JSON, if it is of the agent's output type."""
+    if hold.state.settings.output is None or (output := hold.agent.output) is None:
+        return result
+    try:
+        return output.to_json(output.from_json(result))
+    except BadOutput as error:
+        raise TaskFailed("bad_output", f"The result does not fit the agent's output type: {error}.") from None
 
 
 async def _lasts(condition: Callable[[], bool]) -> bool:

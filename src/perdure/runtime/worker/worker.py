@@ -24,7 +24,7 @@ from perdure.runtime.log.creation import new_id
 from perdure.runtime.log.history import Reading, TooNew
 from perdure.runtime.log.task_log import TaskLog
 from perdure.runtime.port import Engine
-from perdure.runtime.upkeep import children, deadlines, schedules
+from perdure.runtime.upkeep import children, deadlines, schedules, waiters
 from perdure.runtime.upkeep.recovery import Recovery
 from perdure.runtime.worker import fairness
 from perdure.runtime.worker.execution import execute
@@ -65,7 +65,7 @@ class Worker:
         *,
         only: str | None = None,
     ) -> None:
-        """`only` keeps it to one task and its descendants."""
+        """`only` keeps it to one task and to those that it waits for: its descendants, or any ahead in its thread."""
         host = re.sub(r"[^\w.-]", "", socket.gethostname())
         self.id = f"{host.partition('.')[0]}-{os.getpid()}-{new_id(chance)[:6]}"
         self._store = store
@@ -83,6 +83,7 @@ class Worker:
         self._holds: list[Hold] = []
         self._rota = fairness.Rota()
         self._is_registered = False
+        self._has_news = self._is_news_stuck = False
         self._wake = asyncio.Event()
         self._idlers: list[asyncio.Future[None]] = []
         self._loops: list[asyncio.Task[None]] = []
@@ -152,10 +153,13 @@ class Worker:
                     await asyncio.sleep(TICK_S)
                     continue
                 if loop.time() >= sweep_at or (idlers and not is_busy):
+                    self._has_news = False
                     is_busy |= await self._sweep()
                     sweep_at = loop.time() + TICK_S
+                elif self._has_news:
+                    is_busy |= await self._pass_news_on()
                 next_at = await self._claim()
-                is_busy |= next_at <= self._store.now() or bool(self._held)
+                is_busy |= next_at <= self._store.now() or bool(self._held) or self._has_news
                 wait_s = min(sweep_at - loop.time(), max(next_at - self._store.now(), 0) or TICK_S)
             except Unavailable as error:
                 is_busy = True
@@ -184,8 +188,15 @@ class Worker:
         store, found = self._store, []
         if await store.read(workers.has_chores, store.now()):
             agents = {} if self._only else self._agents
-            found = [await deadlines.sweep(store), await children.sweep(store), await schedules.sweep(store, agents)]
+            found = [await deadlines.sweep(store), await self._pass_news_on(), await schedules.sweep(store, agents)]
+        self._is_news_stuck = bool(found) and not found[1]
         return any(found) or bool(self._recovery.suspects)
+
+    async def _pass_news_on(self) -> bool:
+        """The sweeps that end waits. They run as soon as a look finds work for them, unless they last got nowhere."""
+        has_moved = any([await children.sweep(self._store), await waiters.sweep(self._store)])
+        self._has_news, self._is_news_stuck = False, not has_moved
+        return has_moved
 
     async def _claim(self) -> float:
         """Claim what is due, and say when the next task is."""
@@ -193,7 +204,10 @@ class Worker:
         free = limits.concurrency - len(self._held)
         if free <= 0 or self._has_lost_lease():
             return store.now()
-        only, lanes, busy, wake_at = await store.read(self._look, free)
+        only, lanes, busy, wake_at, has_news = await store.read(self._look, free)
+        if has_news and not self._is_news_stuck:
+            self._has_news = True
+            self._wake.set()
         now = store.now()
         if wake_at is not None and wake_at <= now:
             await store.write_once(claims.wake, now)
@@ -210,9 +224,9 @@ class Worker:
 
     def _look(
         self, connection: Connection, free: int
-    ) -> tuple[list[str] | None, list[Lane], Counter[Lane], float | None]:
-        agents, wake_at = claims.outlook(connection)
-        only = None if self._only is None else [self._only, *kin.descendants(connection, self._only)]
+    ) -> tuple[list[str] | None, list[Lane], Counter[Lane], float | None, bool]:
+        agents, wake_at, has_news = claims.outlook(connection)
+        only = None if self._only is None else [self._only, *kin.awaited_by(connection, self._only)]
         if only is not None:
             among = claims.lanes_among(connection, only) if agents else {}
             agents, lanes = [lane.agent for lane in among], [lane for lane in among if lane.agent in self._agents]
@@ -222,7 +236,7 @@ class Worker:
             self._heard_of.add(agent)
             _log.info("Tasks wait for the agent %s, which worker %s does not know. See --app.", agent, self.id)
         is_limited = lanes and (self._agent_limits or self._limits.user_concurrency)
-        return only, lanes, claims.busy_lanes(connection) if is_limited else Counter(), wake_at
+        return only, lanes, claims.busy_lanes(connection) if is_limited else Counter(), wake_at, has_news
 
     def _begin(self, row: Row) -> None:
         def ended(_: object) -> None:

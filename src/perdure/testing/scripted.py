@@ -1,6 +1,7 @@
 """A model that follows a script, for testing agents without a provider."""
 
 import asyncio
+import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from perdure.core.messages import ModelRequest, Reply, ToolCall, Usage
 from perdure.core.text import tokens_in
 from perdure.models.protocol import ModelError
 
-__all__ = ["Call", "ScriptedModel"]
+KEPT_REQUESTS = 1000
 
 
 class Call:
@@ -40,6 +41,7 @@ class ScriptedModel:
         """`delay` is the seconds between streamed words."""
         self._replies = [_reply(entry) for entry in ([script] if isinstance(script, str) else script)]
         self._delay = delay
+        self.requests: list[ModelRequest] = []  # the last 1,000 that it was asked in this process
 
     def options(self) -> dict[str, Any]:
         return {}
@@ -48,6 +50,9 @@ class ScriptedModel:
         """It needs no key."""
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
+        self.requests.append(kept := copy.copy(request))
+        kept.messages = tuple(request.messages)  # the conversation goes on in the same list
+        del self.requests[:-KEPT_REQUESTS]
         if request.number is not None and request.number >= len(self._replies):
             raise ModelError("fatal", f"The script has {len(self._replies)} entries, and the task asked for one more.")
         text, calls = ("Earlier turns were done.", ()) if request.number is None else self._replies[request.number]

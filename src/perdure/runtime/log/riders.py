@@ -1,0 +1,96 @@
+"""The rows outside the log that an event changes. They are derived here, so no writer of that event can forget them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.events import Outcome
+from perdure.core.files import File, FileRef
+from perdure.core.journal import Operation
+from perdure.core.state import State
+from perdure.core.status import ENDED, Status
+from perdure.store import effects, files, finding, signals, waiters
+from perdure.store.dialect import Rider
+from perdure.store.effects import Claim
+
+CHILDREN = "children "  # the topic of a task whose children may have to be paused, resumed or cancelled with it
+
+
+def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
+    """`event` is as it was given, with the bytes of its files, and `state` has it folded in."""
+    match event:
+        case e.ToolCallFinished():
+            yield from _files(state, event.output)
+            yield from _outcome(state, state.operation(event.operation))
+        case e.ToolCallStarted(effect_key=str(key)):
+            yield partial(effects.take, Claim(key, state.id, event.operation, Outcome.RUNNING))
+        case e.TaskCreated():
+            yield from _files(state, event.prompt)
+            yield from _context(state)
+        case e.MessageQueued():
+            yield from _files(state, event.text)
+        case e.WaitOpened():
+            yield from _listening(state, event.wait)
+        case e.RequestOpened(holder=e.Holder(effect_key=key)):
+            yield partial(waiters.add, state.id, effects.TOPIC + key)
+        case e.RequestSettled() if about := state.waits.requests[event.request].opened.about:
+            yield from _outcome(state, state.operation(about))
+        case e.Event(to=Status() as status) if state.journal.open:
+            if status in ENDED or status is Status.RETRYING:
+                for operation in state.journal.with_status(Outcome.RUNNING):
+                    yield from _outcome(state, operation)
+            if state.journal.children and status in (Status.PAUSED, Status.RUNNING, Status.FAILED):
+                yield partial(waiters.add, state.id, CHILDREN + state.id)
+
+
+def is_plain(event: e.Event, state: State) -> bool:
+    """A quick way to tell that an event of an ordinary turn has no riders."""
+    if isinstance(event, e.ToolCallFinished):
+        return not event.output.has_files and state.journal.operations[event.operation].effect_key is None
+    return isinstance(event, e.ModelReplied) or (isinstance(event, e.ToolCallStarted) and event.effect_key is None)
+
+
+def riders_of_import(state: State) -> Iterator[Rider]:
+    """What all the events of a task have left outside its log, but for its files. `state` has every operation."""
+    yield from _context(state)
+    for operation in state.journal.latest(state.journal.count):
+        if claim := claim_of(state, operation):
+            yield partial(effects.put, claim)
+            yield from _outcome(state, operation)
+        if operation.wait and operation.status is not Outcome.SUCCEEDED:
+            yield from _listening(state, operation.wait)
+    for request in state.waits.unanswered():
+        yield from riders_of(request.opened, state)
+
+
+def claim_of(state: State, operation: Operation) -> Claim | None:
+    """What the row of an effect's key should say, if this call of the task's own has taken one."""
+    if operation.effect_key is None or operation.position < state.journal.inherited:
+        return None
+    status = Outcome.FAILED if operation.status is Outcome.NOT_STARTED else operation.status  # it did not happen
+    status = Outcome.UNKNOWN if state.is_stranded(operation) else status
+    return Claim(operation.effect_key, state.id, operation.id, status)
+
+
+def _outcome(state: State, operation: Operation) -> Iterator[Rider]:
+    if claim := claim_of(state, operation):
+        yield partial(effects.update, claim)
+        if claim.status is Outcome.UNKNOWN:  # a person may settle it through a request of another task
+            yield partial(waiters.add, state.id, effects.TOPIC + claim.effect_key)
+
+
+def _listening(state: State, wait: e.Wait) -> Iterator[Rider]:
+    if wait.kind in ("signal", "effect"):
+        topic = f"{signals.TOPIC}{wait.name}" if wait.kind == "signal" else f"{effects.TOPIC}{wait.effect_key}"
+        yield partial(waiters.add, state.id, topic)
+
+
+def _files(state: State, content: Content) -> Iterator[Rider]:
+    if content.has_files:
+        yield partial(files.add, state.id, [part for part in content.parts if isinstance(part, File | FileRef)])
+
+
+def _context(state: State) -> Iterator[Rider]:
+    if state.context:
+        yield partial(finding.add_context, state.id, state.created_at, state.context)

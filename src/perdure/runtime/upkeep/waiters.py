@@ -1,0 +1,98 @@
+"""The sweep that brings what has happened outside a task's log into it: a signal, or the outcome of an effect."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+
+from perdure.core import events as e
+from perdure.core import requests, transitions
+from perdure.core.content import content_of
+from perdure.core.errors import FromNewerRelease, NotFound, Quarantined
+from perdure.core.events import Outcome
+from perdure.core.journal import OPEN, given_up, succeeded
+from perdure.core.state import State
+from perdure.core.status import ENDED
+from perdure.core.views import Row
+from perdure.runtime.calls.once import holder_in, verdict_on
+from perdure.runtime.log.riders import CHILDREN, claim_of
+from perdure.runtime.log.task_log import amend, amend_reading
+from perdure.runtime.upkeep import children
+from perdure.store import effects, signals, waiters
+from perdure.store.dialect import Connection
+from perdure.store.signals import Signal
+from perdure.store.store import Store
+from perdure.store.waiters import Waiter
+
+
+async def sweep(store: Store, topic: str | None = None) -> bool:
+    """Say whether anything moved, since more may follow."""
+    return any([await _attend(store, waiter) for waiter in await store.read(waiters.due, topic)])
+
+
+async def _attend(store: Store, waiter: Waiter) -> bool:
+    task, topic, is_done = waiter.task, waiter.topic, True
+    try:
+        if topic.startswith(CHILDREN):
+            if not await children.align(store, task):
+                return False
+        elif topic.startswith(effects.TOPIC):
+            key = topic.removeprefix(effects.TOPIC)
+            is_done = not _cares_about(key, (await amend_reading(store, task, partial(_following, key))).state)
+        elif signal := await store.read(signals.get, topic.removeprefix(signals.TOPIC), 0):
+            state = (await amend(store, task, partial(_hearing, signal))).state
+            is_done = not any(
+                it.signal == signal.name and _has_expired(signal, it.wait) for it in state.journal.own_unsettled()
+            )
+        else:
+            is_done = False
+    except FromNewerRelease:
+        return False
+    except NotFound:
+        pass
+    except Quarantined:  # lifting the quarantine makes it due again
+        is_done = False
+    await store.write(partial(waiters.looked, is_done=is_done), waiter)
+    return True
+
+
+def _hearing(signal: Signal, state: State, row: Row) -> Iterator[e.Event]:
+    """Give the signal's value to each call that waits for it, or that was given up as UNKNOWN for want of it."""
+    for operation in state.journal.own_unsettled():
+        is_awaited = operation.signal == signal.name and operation.status in (*OPEN, Outcome.UNKNOWN)
+        if is_awaited and operation.takes_signal_at(signal.at) and not _has_expired(signal, operation.wait):
+            result = succeeded(operation.id, content_of(json.loads(signal.value)))
+            yield from requests.learning(state, row.worker is not None, result)
+
+
+def _has_expired(signal: Signal, wait: e.Wait | None) -> bool:
+    """Whether it had passed its 30 days when the wait began, and is only waiting to be deleted."""
+    return wait is not None and signal.at < (wait.since or 0) - signals.KEPT_S
+
+
+def _following(key: str, state: State, row: Row, connection: Connection) -> Iterator[e.Event]:
+    """Bring the task's calls and requests that depend on an effect's key into line with the key's row."""
+    claim, is_held = effects.get(connection, key), row.worker is not None
+    by = (claim and claim.decided_by) or requests.LATE_RESULT
+    for request in [] if state.status in ENDED else list(state.waits.open_requests):
+        holder = holder_in(state, request)
+        if holder and holder.effect_key == key and (decision := verdict_on(holder.operation, claim)):
+            yield from requests.settled(state, is_held, e.RequestSettled(request, decision, by=by))
+    for operation in state.journal.own_unsettled():
+        is_waiting = operation.wait and operation.wait.effect_key == key and operation.status is Outcome.NOT_STARTED
+        if is_waiting and (claim is None or claim.status is not Outcome.RUNNING):
+            yield e.WaitEnded(operation.id)
+        own = claim_of(state, operation)
+        is_unknown = own and own.effect_key == key and own.status is Outcome.UNKNOWN
+        if is_unknown and (decision := verdict_on(operation.id, claim)):
+            yield from [given_up(operation, "its task ended")] if state.is_stranded(operation) else ()
+            yield e.OutcomeSettled(operation.id, decision, by=by)
+    yield from transitions.waking(state)
+
+
+def _cares_about(key: str, state: State) -> bool:
+    """Whether the task must hear of the next change to this key too."""
+    holders = [holder_in(state, request) for request in state.waits.open_requests]
+    keys = [
+        it.wait.effect_key if it.wait and it.wait.effect_key else it.effect_key for it in state.journal.own_unsettled()
+    ]
+    return key in keys or any(holder and holder.effect_key == key for holder in holders)

@@ -1,0 +1,75 @@
+"""A thread as its user would read it: what they said and what they were answered, without the runtime's notes."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from perdure.core import checks
+from perdure.core import events as e
+from perdure.core.content import Content, content_of
+from perdure.core.errors import ConfigError
+from perdure.core.files import FileRef
+from perdure.core.shapes import Message, Page
+from perdure.core.state import State
+from perdure.core.views import file_json, iso, operation_json
+from perdure.engines.function import Function
+from perdure.runtime.log import history
+from perdure.service import reading
+from perdure.service.authority import Caller
+from perdure.service.node import Node
+from perdure.store import threads
+
+_BOOKKEEPING = ("model", "messages", "patched")  # steps that are no calls to a reader
+
+
+async def page(node: Node, caller: Caller, task: str, *, limit: int, cursor: str | None = None) -> Page[Message]:
+    """The messages of the thread up to this task, the oldest first."""
+    limit = checks.whole(limit, "limit", 1)
+    line = await node.store.read(threads.line, (await reading.row_of(node, caller, task)).id)
+    given = re.fullmatch(r"(\w+)-([0-9]{1,12})", cursor or f"{line[0]}-0")
+    if given is None or given[1] not in line:
+        raise ConfigError("The cursor is not one that this server gave. Pass the `next` of a page as it is.")
+    items: list[Message] = []
+    for name in line[line.index(given[1]) :]:
+        state = (await history.load(node.store, name, history.EVERY_OPERATION)).state
+        messages = list(_messages(state, await history.records(node.store, name, 0, state.seq)))
+        first = int(given[2]) if name == given[1] else 0
+        end = first + limit - len(items)
+        items += messages[first:end]
+        if end < len(messages):
+            return {"items": items, "next": f"{name}-{end}"}
+    return {"items": items, "next": None}
+
+
+def _messages(state: State, records: Sequence[e.Record]) -> Iterator[Message]:
+    def said(content: Content, calls: Sequence[str] = (), *, by_user: bool = False) -> Message:
+        operations = list(map(state.operation, calls))
+        files = [*content.files, *(file for it in operations if it.output for file in it.output.files)]
+        return {
+            "role": "user" if by_user else "assistant",
+            "text": Content(*(part for part in content.parts if not isinstance(part, FileRef))).text,
+            "files": list(map(file_json, files)),
+            "calls": [operation_json(state, operation) for operation in operations],
+            "task": state.id,
+            "at": iso(record.at),
+        }
+
+    queued: dict[int, Content] = {}
+    has_answered = False
+    is_quiet = state.settings.engine == Function.name  # what a function asks its model is its own affair
+    for record in records:
+        match event := record.event:
+            case e.TaskCreated() if event.prompt.text:
+                yield said(event.prompt, by_user=True)
+            case e.MessageQueued():
+                queued[event.message] = event.text
+            case e.MessageDelivered():
+                has_answered = False
+                yield said(queued.pop(event.message), by_user=True)
+            case e.ModelReplied() if (event.text.strip() or event.calls) and not is_quiet:
+                has_answered = not event.calls
+                yield said(Content(event.text), [call.operation for call in event.calls])
+            case e.ToolCallAdded() if event.call.tool not in _BOOKKEEPING:
+                has_answered = False
+                yield said(Content(), [event.call.operation])
+            case e.Completed() if not has_answered and event.result is not None:
+                yield said(content_of(event.result))
