@@ -241,6 +241,17 @@ async def test_tokens_written_to_a_cache_cost_more(model, sqlite):
     assert await cost(cached_tokens=100_000) < await cost() < await cost(cache_write_tokens=100_000)
 
 
+@each_wire
+async def test_cached_tokens_are_summed_and_stored_only_where_there_are_some(wire, model, sqlite, note):
+    calling = [Says(calls=[Call("note", text=str(it))], input_tokens=1000, cached_tokens=it) for it in (0, 600)]
+    model.script(*calling, Says("done", input_tokens=1000, cached_tokens=900))
+    task = await run(Agent("a", model=model.model(wire), tools=[note]), sqlite)
+    assert task["usage"] == {"input_tokens": 3000, "output_tokens": 30, "cost_usd": None, "cached_input_tokens": 1500}
+    first, second, _ = (event["usage"] for event in of_type(task, "model_replied"))
+    assert first == {"input_tokens": 1000, "output_tokens": 10, "cost_usd": None}
+    assert second == first | {"cached_input_tokens": 600}
+
+
 async def test_thinking_that_a_model_finds_stale_is_dropped_from_then_on(model, sqlite, note):
     stale = Refuses(400, "invalid_request_error", "messages.1: The block is bound to a different conversation.")
     model.script(Says(calls=[Call("note")], reasoning="why"), stale, Call("note"), "done")

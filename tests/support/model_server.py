@@ -26,6 +26,7 @@ class Says:
     reasoning: str | None = None
     cut_off: bool = False
     input_tokens: int | None = None
+    cached_tokens: int = 0  # of those
 
 
 @dataclass
@@ -167,7 +168,8 @@ def chat(reply, calls, tokens, ids):
         yield delta(tool_calls=[{"index": index, "id": id, "type": "function", "function": {"name": name}}])
         yield from (delta(tool_calls=[{"index": index, "function": {"arguments": it}}]) for it in halves(arguments))
     yield delta("length" if reply.cut_off else "tool_calls" if calls else "stop")
-    yield {"choices": [], "usage": {"prompt_tokens": tokens, "completion_tokens": 10}}
+    cache = {"prompt_tokens_details": {"cached_tokens": reply.cached_tokens}} if reply.cached_tokens else {}
+    yield {"choices": [], "usage": {"prompt_tokens": tokens, "completion_tokens": 10, **cache}}
     yield "[DONE]"
 
 
@@ -198,6 +200,7 @@ def responses(reply, calls, tokens, ids):
             yield {"type": "response.output_text.delta", "output_index": index, "item_id": item["id"], "delta": half}
         yield {"type": "response.output_item.done", "output_index": index, "item": item}
     usage = {"input_tokens": tokens, "output_tokens": 10, "total_tokens": tokens + 10}
+    usage |= {"input_tokens_details": {"cached_tokens": reply.cached_tokens}} if reply.cached_tokens else {}
     details = {"reason": "max_output_tokens"} if reply.cut_off else None
     response = {"id": "resp_1", "output": items, "usage": usage, "incomplete_details": details}
     yield {"type": "response.incomplete" if reply.cut_off else "response.completed", "response": response}
@@ -214,7 +217,8 @@ def messages(reply, calls, tokens, ids):
     for id, name, arguments in calls:
         deltas = [{"type": "input_json_delta", "partial_json": half} for half in halves(arguments)]
         blocks.append(({"type": "tool_use", "id": id, "name": name, "input": {}}, deltas))
-    usage = {"input_tokens": tokens, "output_tokens": 1}
+    usage = {"input_tokens": tokens - reply.cached_tokens, "output_tokens": 1}
+    usage |= {"cache_read_input_tokens": reply.cached_tokens} if reply.cached_tokens else {}
     start = {"id": f"msg_{next(ids)}", "type": "message", "role": "assistant", "model": "m", "content": []}
     yield {"type": "message_start", "message": start | {"usage": usage}}
     for index, (block, deltas) in enumerate(blocks):

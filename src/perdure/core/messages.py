@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from perdure.core.content import Content
 
@@ -18,14 +18,17 @@ class ToolCall(Struct, frozen=True, gc=False):
     arguments: str  # JSON text
 
 
-class Usage(Struct, frozen=True, gc=False):
-    input_tokens: int = 0  # the whole prompt, cached or not
-    output_tokens: int = 0
-    cost_usd: float | None = None  # None where the price is unknown
+class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
+    # Readers of events count on the first three, and msgspec never omits a default that these factories make.
+    input_tokens: int = field(default_factory=int)  # the whole prompt, cached or not
+    output_tokens: int = field(default_factory=int)
+    cost_usd: float | None = field(default_factory=lambda: None)  # None where the price is unknown
+    cached_input_tokens: int = 0  # those of input_tokens that were read from the provider's cache
 
     def __add__(self, other: "Usage") -> "Usage":
         cost = self.cost_usd if other.cost_usd is None else (self.cost_usd or 0) + other.cost_usd
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, cost)
+        cached = self.cached_input_tokens + other.cached_input_tokens
+        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, cost, cached)
 
 
 class Native(Struct, frozen=True):

@@ -29,6 +29,7 @@ class Usage(TypedDict):
     input_tokens: int
     output_tokens: int
     cost_usd: float | None
+    cached_input_tokens: int
 
 
 class Step(TypedDict):

@@ -236,7 +236,8 @@ class Hosted(ABC):
         if not tokens.input_tokens:  # budgets must hold where a server reports no usage
             said = text + "".join(call.arguments for call in calls)
             tokens = prices.Tokens(request.estimate, tokens.output_tokens or tokens_in(said))
-        usage = Usage(tokens.input_tokens, tokens.output_tokens, self._pricer(tokens) if self._pricer else None)
+        cost = self._pricer(tokens) if self._pricer else None
+        usage = Usage(tokens.input_tokens, tokens.output_tokens, cost, tokens.cache_read_tokens)
         native = reader.native()
         return Reply(text, calls, reader.finish, usage, None if native is None else Native(self.name, native))
 
