@@ -1,9 +1,13 @@
 """The rules by which providers refuse a history, for each wire format."""
 
+import base64
 import json
 import re
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF = ("application/pdf",)
+MIB = 1024 * 1024
 
 
 class Flaw(Exception):
@@ -43,8 +47,55 @@ def check_pairs(steps):
     require(not owed, "a call has no result")
 
 
+def check_data_url(url, media_types):
+    head, _, data = url.partition(";base64,")
+    require(head in [f"data:{it}" for it in media_types], "a data URL has the wrong type")
+    require(base64.b64decode(data, validate=True), "a file is empty")
+
+
+def check_openai_pdf(file):
+    require(file["filename"], "a PDF has no name")
+    check_data_url(file["file_data"], PDF)
+
+
+def parts_of(content):
+    return content if isinstance(content, list) else ()
+
+
+def check_chat_part(part, role):
+    require(part["type"] == "text" or role == "user", "only the user's message may hold a file")
+    if part["type"] == "image_url":
+        check_data_url(part["image_url"]["url"], IMAGES)
+    elif part["type"] == "file":
+        check_openai_pdf(part["file"])
+    else:
+        require(part["type"] == "text" and part["text"], "a part is empty, or of an unknown type")
+
+
+def check_responses_part(part):
+    if part["type"] == "input_image":
+        require(len(part["image_url"]) <= 20 * MIB, "an image's URL is too long")
+        check_data_url(part["image_url"], IMAGES)
+    elif part["type"] == "input_file":
+        check_openai_pdf(part)
+    else:
+        require(part["type"] == "input_text" and part["text"], "a part is empty, or of an unknown type")
+
+
+def check_messages_part(block):
+    if block["type"] == "text":
+        require(block["text"].strip(), "a text block is blank")
+        return
+    source, media_types = block["source"], {"image": IMAGES, "document": PDF}[block["type"]]
+    require(source["type"] == "base64" and source["media_type"] in media_types, "a file has the wrong type")
+    require(base64.b64decode(source["data"], validate=True), "a file is empty")
+    require(block["type"] == "document" or len(source["data"]) <= 10 * MIB, "image exceeds 10 MB maximum")
+
+
 def chat(body):
     for message in body["messages"]:
+        for part in parts_of(message.get("content")):
+            check_chat_part(part, message["role"])
         if message["role"] == "tool":
             yield "result", message["tool_call_id"]
         elif message["role"] != "system":
@@ -58,6 +109,8 @@ def responses(body):
     items = body["input"]
     for item, following in zip(items, [*items[1:], {}], strict=True):
         require("place" not in item and "reasoning_content" not in item, "an item has a foreign field")
+        for part in parts_of(item["content"] if item.get("role") == "user" else item.get("output")):
+            check_responses_part(part)
         if item.get("type") == "reasoning":
             require(item["encrypted_content"], "reasoning has no content, and nothing is stored")
             require(following.get("type") in ("message", "function_call", "reasoning"), "reasoning leads to nothing")
@@ -78,10 +131,12 @@ def messages(body):
         require(blocks and blocks[-1]["type"] != "thinking", "a message is empty, or ends with thinking")
         if blocks[0]["type"] != "tool_result":
             yield (message["role"],)
+        is_result = [block["type"] == "tool_result" for block in blocks]
+        require(is_result == sorted(is_result, reverse=True), "something comes before a result")
         for block in blocks:
             require("place" not in block, "a block has a foreign field")
-            if block["type"] == "text":
-                require(block["text"].strip(), "a text block is blank")
+            if block["type"] in ("text", "image", "document"):
+                check_messages_part(block)
             elif block["type"] == "thinking":
                 require(block["signature"] == f"signed:{block['thinking']}", "thinking was changed")
             elif block["type"] == "tool_use":
@@ -89,4 +144,7 @@ def messages(body):
                 yield "call", block["id"], block["name"], block["input"]
             else:
                 require(block["type"] == "tool_result" and block["content"], "a result is empty")
+                for part in parts_of(block["content"]):
+                    require(part["type"] == "text" or not block.get("is_error"), "an error holds more than text")
+                    check_messages_part(part)
                 yield "result", block["tool_use_id"]

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from perdure.core.files import File
 from perdure.core.journal import parse_arguments
 from perdure.core.messages import ModelRequest, ToolCall, Turn
-from perdure.models import wire
+from perdure.models import media, wire
 from perdure.models.hosted import OpenAIHosted
 from perdure.models.wire import Json, Reader, StreamError
 
@@ -54,6 +55,15 @@ class OpenAIChat(OpenAIHosted):
         yield (native["message"] if native else {}) | reply
         for id, result in zip(ids, turn.results, strict=True):
             yield {"role": "tool", "tool_call_id": id, "content": wire.result_text(result)}
+        # A tool message holds only text, and nothing may come between those of one turn.
+        answered = zip(ids, map(wire.call_name, turn.calls), turn.results, strict=True)
+        if files := [block for each in answered for block in self._files_apart(*each)]:
+            yield {"role": "user", "content": files}
+
+    def _file_block(self, file: File) -> Json:
+        if file.media_type == media.PDF:
+            return {"type": "file", "file": media.openai_pdf(file)}
+        return {"type": "image_url", "image_url": {"url": media.data_url(file)}}
 
 
 class Ollama(OpenAIChat):
@@ -69,6 +79,11 @@ class Ollama(OpenAIChat):
         if "://" not in url:
             url = f"http://{url}" if ":" in url else f"http://{url}:11434"
         return url if url.endswith("/v1") else f"{url}/v1"
+
+    def _obstacle(self, file: File) -> str | None:
+        if file.media_type in (media.PDF, "image/gif"):
+            return "this model takes only PNG, JPEG and WebP images"
+        return super()._obstacle(file)
 
 
 @dataclass(slots=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
+from perdure.core.files import File
 from perdure.core.messages import ModelRequest, Reply, ToolCall, Turn
-from perdure.models import wire
+from perdure.models import media, wire
 from perdure.models.hosted import Hosted
 from perdure.models.prices import Tokens
 from perdure.models.protocol import ModelError
@@ -23,6 +24,8 @@ _CACHED = {"type": "ephemeral"}
 _STALE = "bound to a different conversation"
 _DROP_STALE = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 _UNIONS = ("oneOf", "anyOf", "allOf")
+_MAX_IMAGE_BASE64 = 10 * 1024 * 1024
+_MAX_IMAGE_PIXELS = 8000
 
 
 class Anthropic(Hosted):
@@ -93,12 +96,24 @@ class Anthropic(Hosted):
         while blocks[-1]["type"].endswith("thinking"):  # a message may not end with a thinking block
             blocks.pop()
         yield {"role": "assistant", "content": blocks}
-        results = [
-            {"type": "tool_result", "tool_use_id": call["id"], "content": wire.result_text(it), "is_error": it.is_error}
-            for call, it in zip(calls, turn.results, strict=True)
-        ]
+        results, files = list[Json](), list[Json]()
+        for call, it in zip(calls, turn.results, strict=True):
+            content = wire.result_text(it) if it.is_error else self._result(it)  # an error may hold only text
+            results += [{"type": "tool_result", "tool_use_id": call["id"], "content": content, "is_error": it.is_error}]
+            files += self._files_apart(call["id"], call["name"], it) if it.is_error else ()
         if results:
-            yield {"role": "user", "content": results}
+            yield {"role": "user", "content": results + files}
+
+    def _file_block(self, file: File) -> Json:
+        source = {"type": "base64", "media_type": file.media_type, "data": media.Base64(file)}
+        return {"type": "document" if file.media_type == media.PDF else "image", "source": source}
+
+    def _obstacle(self, file: File) -> str | None:
+        if file.media_type != media.PDF and len(media.Base64(file)) > _MAX_IMAGE_BASE64:
+            return "this model takes images of up to 7.5 MiB"
+        if media.longest_side(file.data) > _MAX_IMAGE_PIXELS:
+            return f"this model takes images of up to {_MAX_IMAGE_PIXELS} pixels a side"
+        return super()._obstacle(file)
 
 
 def _flat(schema: Json) -> Json:

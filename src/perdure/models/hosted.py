@@ -18,14 +18,17 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from perdure.core import secrets
+from perdure.core.content import Content
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
-from perdure.core.messages import Message, ModelRequest, Native, Reply, ToolCall, Turn, Usage
+from perdure.core.files import File
+from perdure.core.messages import Message, ModelRequest, Native, Reply, ToolCall, ToolResult, Turn, Usage
 from perdure.core.text import tokens_in
 from perdure.models import prices
 from perdure.models.errors import refusal
+from perdure.models.media import Body
 from perdure.models.protocol import ModelError
-from perdure.models.wire import Json, Reader, StreamError, whole_text
+from perdure.models.wire import Json, Reader, StreamError, files_in, result_text, whole_text
 
 if TYPE_CHECKING:
     import httpx2
@@ -41,6 +44,7 @@ class Hosted(ABC):
     _key_variable: ClassVar[str | None]
     _url_variable: ClassVar[str]
     _default_url: ClassVar[str]
+    _text_type: ClassVar[str] = "text"
 
     def __init__(
         self,
@@ -68,7 +72,7 @@ class Hosted(ABC):
         self._base_url = (base_url or "").strip().rstrip("/") or None
         self._api_key = (api_key or "").strip() or None
         self._clients: WeakKeyDictionary[asyncio.AbstractEventLoop, Any] = WeakKeyDictionary()
-        self._encoded: WeakKeyDictionary[Message, bytes] = WeakKeyDictionary()
+        self._encoded: WeakKeyDictionary[Message, msgspec.Raw] = WeakKeyDictionary()
         secrets.remember(self._api_key)
         if self._base_url:
             self._check_url("base_url")
@@ -109,10 +113,11 @@ class Hosted(ABC):
         sdk = importlib.import_module(self._sdk)
         headers = {"Content-Type": "application/json", "X-Perdure-Task": request.task, **self._headers()}
         headers["X-Perdure-Step"] = str(request.step or 0)
-        body = msgspec.json.encode({name: value for name, value in self._body(request).items() if value is not None})
+        body = Body({name: value for name, value in self._body(request).items() if value is not None})
+        headers["Content-Length"] = str(len(body))  # some gateways refuse a chunked body
         try:
             response = await client.post(
-                self._path, cast_to=httpx2.Response, content=body, options={"headers": headers}, stream=True
+                self._path, cast_to=httpx2.Response, content=body.content, options={"headers": headers}, stream=True
             )
             try:
                 await self._read(response, reader, text, on_text)
@@ -128,6 +133,8 @@ class Hosted(ABC):
             if reader.reasoning and not text:  # so that a person sees how far the model had come
                 on_text("[reasoning] " + whole_text(reader.reasoning))
             raise
+        finally:
+            body.release()
         return self._assembled(request, reader, whole_text(text))
 
     async def aclose(self) -> None:
@@ -144,6 +151,13 @@ class Hosted(ABC):
     @abstractmethod
     def _turn_items(self, turn: Turn, native: Any) -> Iterable[Json]:
         """A turn in the wire format. `native` is the provider's own data for the turn, if this model wrote it."""
+
+    @abstractmethod
+    def _file_block(self, file: File) -> Json: ...
+
+    def _obstacle(self, file: File) -> str | None:
+        """Why the provider would refuse the file, and the whole request with it."""
+        return None if file.data else "it is empty"
 
     @abstractmethod
     def _reader(self) -> Reader: ...
@@ -166,18 +180,49 @@ class Hosted(ABC):
             return prices.fixed(*self._price)
         return prices.listed(self.model, self.provider.removesuffix("-chat"), self._url)
 
-    def _history(self, request: ModelRequest, *first: Json) -> msgspec.Raw:
-        """The messages as a JSON array. Each is encoded only once, so unchanged history gives unchanged bytes."""
-        parts = [msgspec.json.encode(item) for item in first]
+    def _history(self, request: ModelRequest, *first: Json) -> list[Json | msgspec.Raw]:
+        """A message without files is encoded only once, so unchanged history gives unchanged bytes."""
+        history: list[Json | msgspec.Raw] = [*first]
         for message in request.messages:
-            if (part := self._encoded.get(message)) is None:
-                items: Iterable[Json] = [{"role": "user", "content": message.text}]
-                if isinstance(message, Turn):
-                    native = message.native
-                    items = self._turn_items(message, native.data if native and native.maker == self.name else None)
-                part = self._encoded[message] = msgspec.json.encode(list(items))[1:-1]
-            parts.append(part)
-        return msgspec.Raw(b"[" + b",".join(parts) + b"]")
+            if (encoded := self._encoded.get(message)) is None:
+                items = list(self._items(message))
+                if any(files_in(it.content) for it in (message.results if isinstance(message, Turn) else [message])):
+                    history += items
+                    continue
+                encoded = self._encoded[message] = msgspec.Raw(msgspec.json.encode(items)[1:-1])
+            history.append(encoded)
+        return history
+
+    def _items(self, message: Message) -> Iterable[Json]:
+        if isinstance(message, Turn):
+            native = message.native
+            return self._turn_items(message, native.data if native and native.maker == self.name else None)
+        content = message.content
+        return [{"role": "user", "content": self._blocks(content) if files_in(content) else content.text}]
+
+    def _result(self, result: ToolResult) -> str | list[Json]:
+        return self._blocks(result.content) if files_in(result.content) else result_text(result)
+
+    def _files_apart(self, call: str, tool: str, result: ToolResult) -> list[Json]:
+        """The files of a result that can hold only text, as blocks for the user's message that follows it."""
+        files = files_in(result.content)
+        return self._blocks(Content(f"From the result of {tool}, call {call}:", *files)) if files else []
+
+    def _blocks(self, content: Content) -> list[Json]:
+        """The parts in their order. A file follows its label, since an image's block has no place for a name."""
+        blocks: list[Json] = []
+        said: list[str] = []
+        for part in content.parts:
+            if (text := Content(part).text).strip():  # a blank block is refused
+                said.append(text)
+            if not isinstance(part, File):
+                continue
+            if obstacle := self._obstacle(part):
+                said[-1] += f" (not shown: {obstacle})"
+            else:
+                blocks += {"type": self._text_type, "text": "\n\n".join(said)}, self._file_block(part)
+                said.clear()
+        return [*blocks, {"type": self._text_type, "text": "\n\n".join(said)}] if said else blocks
 
     async def _client(self) -> Any:
         loop = asyncio.get_running_loop()

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
+from perdure.core.files import File
 from perdure.core.messages import ModelRequest, ToolCall, Turn
-from perdure.models import wire
+from perdure.models import media, wire
 from perdure.models.hosted import OpenAIHosted
 from perdure.models.wire import Json, Reader, StreamError
 
 _PLACES = {"message": "text", "function_call": "call"}
 _IN_THE_TURN = {"content", "name", "arguments", "call_id"}
+_MAX_IMAGE_URL = 20 * 1024 * 1024
 
 
 class OpenAI(OpenAIHosted):
     provider = "openai"
     _path = "/responses"
+    _text_type = "input_text"
 
     def _reader(self) -> Reader:
         return _ResponsesReader()
@@ -62,7 +65,17 @@ class OpenAI(OpenAIHosted):
             items.pop()
         yield from items
         for call, result in zip(calls, turn.results, strict=True):
-            yield {"type": "function_call_output", "call_id": call["call_id"], "output": wire.result_text(result)}
+            yield {"type": "function_call_output", "call_id": call["call_id"], "output": self._result(result)}
+
+    def _file_block(self, file: File) -> Json:
+        if file.media_type == media.PDF:
+            return {"type": "input_file", **media.openai_pdf(file)}
+        return {"type": "input_image", "image_url": media.data_url(file), "detail": "auto"}
+
+    def _obstacle(self, file: File) -> str | None:
+        if file.media_type != media.PDF and len(media.data_url(file)) > _MAX_IMAGE_URL:
+            return "this model takes images of up to 15 MiB"
+        return super()._obstacle(file)
 
 
 class _ResponsesReader(Reader):

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from perdure.core.content import Content
+from perdure.core.files import File
 from perdure.core.messages import Finish, ToolCall, ToolResult
 from perdure.models.prices import Tokens
 
@@ -57,6 +59,11 @@ def call_name(call: ToolCall) -> str:
 
 def result_text(result: ToolResult) -> str:
     return result.text if result.text.strip() else "(no output)"
+
+
+def files_in(content: Content) -> list[File]:
+    """Those that came with their bytes. A bare reference is shown by its label, as text."""
+    return [part for part in content.parts if isinstance(part, File)]
 
 
 def laid_out(layout: Iterable[Json], text: Sequence[Json], calls: Sequence[Json]) -> Iterator[Json]:
