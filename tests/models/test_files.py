@@ -80,9 +80,9 @@ async def sent(model, chosen, *messages):
     return body.get("messages") or body["input"]
 
 
-async def failure_of(model, wire):
+async def failure_of(model, wire, file=PHOTO):
     with pytest.raises(ModelError) as raised:
-        await sent(model, model.model(wire), user(PHOTO))
+        await sent(model, model.model(wire), user(file))
     return raised.value
 
 
@@ -235,6 +235,16 @@ async def test_the_refusal_of_a_file_is_never_a_passing_failure(wire, model):
     ]
     model.script(*(refusal for refusal, _ in kinds))
     assert [(await failure_of(model, wire)).kind for _ in kinds] == [kind for _, kind in kinds]
+
+
+@each_wire
+async def test_a_server_that_hangs_up_twice_on_files_finds_them_too_large(wire, model):
+    large = File(bytes(20 * MIB), "application/pdf")  # more than a socket's buffers hold
+    model.hang_ups = 3
+    assert (await failure_of(model, wire, large)).kind == "overflow"
+    assert await sent(model, model.model(wire), user(large)) and not model.hang_ups
+    model.hang_ups = 2
+    assert (await failure_of(model, wire, "no file")).kind == "transient" and model.hang_ups == 1
 
 
 async def test_a_response_that_fails_on_an_image_is_not_tried_again(model):

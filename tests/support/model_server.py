@@ -54,6 +54,7 @@ class ModelServer(ThreadingHTTPServer):
         self.requests, self.flaws = [], []
         self.answer = lambda request: "done"
         self.is_strict = True
+        self.hang_ups = 0  # how many of the next requests are dropped unread
         self.closing = threading.Event()
         self.ids = itertools.count(1)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -96,6 +97,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
+        if self.server.hang_ups:
+            self.server.hang_ups -= 1
+            self.close_connection = True
+            return None
         raw = self.rfile.read(int(self.headers["content-length"]))
         wire = {"completions": "chat"}.get(last := self.path.partition("?")[0].rpartition("/")[2], last)
         if wire not in FORMATS or "//" in self.path or self.path.count("/v1") != 1:

@@ -10,6 +10,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024
 CONNECT_S = 15
+
+
+class _HungUp(Exception):
+    """The server closed the connection while files were being sent."""
 
 
 class Hosted(ABC):
@@ -107,6 +112,14 @@ class Hosted(ABC):
             )
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
+        """A server may refuse a large request by hanging up on it, and its 413 is then lost. One hang-up may be the
+        network's doing, and has cost nothing, so it takes a second to tell."""
+        for _ in range(2):
+            with suppress(_HungUp):
+                return await self._exchange(request, on_text)
+        raise ModelError("overflow", f"{self.name} hung up twice while files were being sent. They may be too large.")
+
+    async def _exchange(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
         import httpx2
 
         client, reader, text = await self._client(), self._reader(), list[str]()
@@ -128,7 +141,9 @@ class Hosted(ABC):
         except StreamError as error:
             raise refusal(self.name, None, error.args[0]) from None
         except (sdk.APIConnectionError, httpx2.RequestError) as error:
-            raise self._connection_error(error.__cause__ if isinstance(error, sdk.APIError) else error) from None
+            cause = error.__cause__ if isinstance(error, sdk.APIError) else error
+            is_hang_up = body.is_partly_sent and not isinstance(cause, httpx2.TimeoutException)
+            raise (_HungUp() if is_hang_up else self._connection_error(cause)) from None
         except asyncio.CancelledError:
             if reader.reasoning and not text:  # so that a person sees how far the model had come
                 on_text("[reasoning] " + whole_text(reader.reasoning))

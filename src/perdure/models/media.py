@@ -37,6 +37,7 @@ class Body:
     """A request's JSON, with a gap for each file."""
 
     def __init__(self, fields: Json) -> None:
+        self.is_partly_sent = False
         self._files: list[Base64] = []
         self._json = msgspec.json.encode(fields, enc_hook=self._gap)
 
@@ -48,6 +49,7 @@ class Body:
         return self if self._files else self._json
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self.is_partly_sent = True
         *before, last = self._json.split(b"\0")
         for text, it in zip(before, self._files, strict=True):
             yield text + it.prefix.encode()
@@ -55,6 +57,7 @@ class Body:
             for start in range(0, len(data), _PIECE_BYTES):
                 yield b64encode(data[start : start + _PIECE_BYTES])
         yield last
+        self.is_partly_sent = False
 
     def release(self) -> None:
         """The HTTP client keeps a request in a cycle, which would hold the files until the next collection."""
