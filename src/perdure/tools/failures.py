@@ -4,7 +4,7 @@ Libraries' exceptions are known by their class names, so that none has to be imp
 """
 
 import errno
-from typing import Literal
+from typing import Any, Literal
 
 from perdure.core.text import shorten
 
@@ -29,13 +29,37 @@ _PERMANENT = (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryE
 _PERMANENT_ERRNOS = {errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTEMPTY, errno.EROFS, errno.ENOEXEC}
 
 
-class ToolError(Exception):
-    """A failure that says itself whether it is transient and may have acted. Its message is shown as it is."""
+class _Unsaid:
+    """The default of `may_have_acted`. It shows as the False that was released, but differs from one that is given."""
 
-    def __init__(self, message: str, *, transient: bool = False, may_have_acted: bool = False) -> None:
+    def __repr__(self) -> str:
+        return "False"
+
+
+_UNSAID: Any = _Unsaid()
+
+
+class ToolError(Exception):
+    """A failure that says itself whether it is transient and may have acted. Its message is shown as it is.
+
+    Unless `may_have_acted` is given, the exception that led to this one decides.
+    """
+
+    _may_have_acted: bool = _UNSAID
+
+    def __init__(self, message: str, *, transient: bool = False, may_have_acted: bool = _UNSAID) -> None:
         super().__init__(message)
         self.transient = transient
-        self.may_have_acted = may_have_acted
+        if may_have_acted is not _UNSAID:
+            self.may_have_acted = may_have_acted
+
+    @property
+    def may_have_acted(self) -> bool:
+        return may_have_acted(self)
+
+    @may_have_acted.setter
+    def may_have_acted(self, value: bool) -> None:
+        self._may_have_acted = bool(value)
 
 
 def describe(error: BaseException) -> str:
@@ -72,7 +96,10 @@ def may_have_acted(error: BaseException | None, depth: int = _MAX_DEPTH) -> bool
     if error is None or depth == 0:
         return False
     if isinstance(error, ToolError):
-        return error.may_have_acted
+        if error._may_have_acted is not _UNSAID:
+            return error._may_have_acted
+        # `from None` only tidies a traceback here, since a ToolError has its own way to say that nothing happened.
+        return may_have_acted(error.__cause__ or error.__context__, depth - 1)
     if isinstance(error, BaseExceptionGroup):
         return any(may_have_acted(member, depth - 1) for member in error.exceptions)
     if _http_status(error) in (502, 504):  # how a gateway reports a lost connection and a timeout
