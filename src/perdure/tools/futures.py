@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from perdure.tools.failures import ToolError, describe, may_have_acted
+from perdure.tools.lazy import awaited, run_out
 
 T = TypeVar("T")
 
@@ -71,9 +72,9 @@ def on_thread(call: Callable[[], Any], finish: Callable[[Any], T]) -> asyncio.Fu
     def job() -> Callable[[], None]:
         settle: Callable[[Any], None]
         try:
-            value = context.run(call)
+            value = context.run(lambda: run_out(call()))
             # A plain decorator around an async function looks synchronous until it is called.
-            settle, value = (await_on_loop, value) if inspect.isawaitable(value) else (work.set_result, finish(value))
+            settle, value = (await_on_loop, value) if inspect.iscoroutine(value) else (work.set_result, finish(value))
         except BaseException as error:
             settle, value = work.set_exception, _as_exception(error)
 
@@ -111,7 +112,7 @@ def _serve(inbox: queue.SimpleQueue[_Job]) -> None:
 
 async def _await_safely(call: Callable[[], Awaitable[Any]], finish: Callable[[Any], T]) -> T:
     try:
-        return finish(await call())
+        return finish(await awaited(call()))
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) is None or task.cancelling():
             raise
