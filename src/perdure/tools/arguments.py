@@ -5,11 +5,14 @@ import json
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from datetime import UTC, datetime
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from functools import cached_property
 from typing import Any
 
+from perdure.tools.numbers import Schema, respelled
+
 _IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+_UNROUNDED = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 class BadArguments(Exception):
@@ -41,7 +44,7 @@ class SchemaArguments(Arguments):
     """
 
     def __init__(self, tool: str, schema: Mapping[str, Any], text: str) -> None:
-        super().__init__(text, lambda text: _parse_object(tool, text))
+        super().__init__(text, lambda text: _parse_object(tool, schema, text))
         self._properties: Mapping[str, Any] = schema.get("properties") or {}
         problems = [f"{name}: Field required" for name in schema.get("required") or () if name not in self.values]
         if schema.get("additionalProperties") is False and not schema.get("patternProperties"):
@@ -70,9 +73,20 @@ def wrong_arguments(tool: str, problems: list[str]) -> BadArguments:
     return BadArguments(f"{tool} was not run, because of its arguments: {'; '.join(shown)}. Correct the call.")
 
 
-def _parse_object(tool: str, text: str) -> dict[str, Any]:
+def exact(tool: str, text: str, schema_of: Callable[[], Schema], *, is_typed: bool) -> str:
+    """The arguments, spelled so that parsing changes none of their numbers."""
+    text, problems = respelled(text, schema_of, is_typed=is_typed)
+    if problems:
+        raise wrong_arguments(tool, problems)
+    return text
+
+
+def _parse_object(tool: str, schema: Schema, text: str) -> dict[str, Any]:
     import pydantic_core
 
+    # An empty schema stands in for another program's tool, whose arguments are only compared.
+    if schema != {"type": "object", "properties": {}}:
+        text = exact(tool, text, lambda: schema, is_typed=False)
     try:
         values = pydantic_core.from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError) as error:
@@ -98,7 +112,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Decimal):
-        return str(value.normalize())
+        return str(value.normalize(_UNROUNDED))
     if isinstance(value, datetime) and value.tzinfo:
         with suppress(OverflowError):
             value = value.astimezone(UTC)
