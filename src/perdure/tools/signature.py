@@ -9,8 +9,10 @@ from types import SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Annotated, Any
 
 from perdure.core.errors import ConfigError
-from perdure.tools.arguments import wrong_arguments
+from perdure.tools.arguments import exact, wrong_arguments
 from perdure.tools.context import ToolContext
+from perdure.tools.docstrings import split_docstring
+from perdure.tools.lazy import run_out
 
 if TYPE_CHECKING:
     import pydantic
@@ -26,16 +28,17 @@ class Invoker:
     def __init__(self, function: Function, label: str) -> None:
         self.function = function
         self.label = label
-        *layers, self.inner = _layers(function)
+        self.inner = _layers(function)[-1]
         self.is_async = inspect.iscoroutinefunction(self.inner)
         if inspect.isgeneratorfunction(self.inner) or inspect.isasyncgenfunction(self.inner):
             raise ConfigError(f"{label} is a generator, so calling it would do nothing. Return a value instead.")
         try:
-            parameters = inspect.signature(function).parameters
+            parameters = _signature_of(function).parameters
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{label} has no signature to read ({error}). Wrap it in a function.") from error
         # What a partial has fixed is the programmer's choice, and not for the model to override.
-        fixed = {name for layer in layers for name in getattr(layer, "keywords", ())}
+        fixed = {name for partial in _partials(function) for name in partial.keywords}
+        self._written = [function, *(partial.func for partial in _partials(function))][-1]
         self.parameters = {name: parameter for name, parameter in parameters.items() if name not in fixed}
         self.contexts = [name for name, parameter in self.parameters.items() if self._is_context(parameter)]
         self._positional = [name for name, found in self.parameters.items() if found.kind is found.POSITIONAL_ONLY]
@@ -50,7 +53,7 @@ class Invoker:
     def hint(self, parameter: Parameter) -> Any:
         """One annotation, resolved alone: the others may name types that are imported only for type checkers."""
         holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-        return typing.get_type_hints(holder, namespace_of(self.inner), include_extras=True)["hint"]
+        return typing.get_type_hints(holder, namespace_of(_layers(self._written)[-1]), include_extras=True)["hint"]
 
     def _is_context(self, parameter: Parameter) -> bool:
         try:
@@ -73,12 +76,29 @@ class Signature(Invoker):
             self._model, self.schema = _model_of(fields)
         except Exception as error:
             raise self._unsupported(fields, error) from error
-        self.description, about = _read_docstring(inspect.getdoc(self.inner) or inspect.getdoc(function) or "")
+        self.description, about = split_docstring(_docstring_of(function), _signature_of(self._written).parameters)
         for name, rules in self.schema["properties"].items():
-            if about.get(name):
-                rules.setdefault("description", about[name])
+            if name in about:
+                rules["description"] = "\n".join(dict.fromkeys([rules.get("description", about[name]), about[name]]))
+
+    def __call__(self, values: Mapping[str, Any], ctx: ToolContext | None) -> Any:
+        return run_out(super().__call__(values, ctx))
+
+    @functools.cached_property
+    def _number_schema(self) -> dict[str, Any]:
+        """The schema, with a decimal as a string only: as a number it would pass through a float."""
+        from pydantic.json_schema import GenerateJsonSchema
+
+        class Textual(GenerateJsonSchema):
+            ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
+
+            def decimal_schema(self, schema: object) -> dict[str, Any]:
+                return {"type": "string"}
+
+        return self._model.model_json_schema(schema_generator=Textual)
 
     def parse(self, text: str) -> dict[str, Any]:
+        text = exact(self._tool, text, lambda: self._number_schema, is_typed=True)
         try:
             checked = self._model.__pydantic_validator__.validate_json(text)
         except Exception as error:  # a validator of the user's may raise anything
@@ -165,6 +185,41 @@ def _layers(function: Function) -> list[Function]:
     return [function]
 
 
+def _under_decorators(function: Function) -> Function:
+    """Like `inspect.unwrap`, but it stops at a partial, which `update_wrapper` makes look like a decorator."""
+    return inspect.unwrap(  # type: ignore[no-any-return]
+        function, stop=lambda layer: isinstance(layer, functools.partial) or hasattr(layer, "__signature__")
+    )
+
+
+def _partials(function: Function) -> list["functools.partial[Any]"]:
+    found = _under_decorators(function)
+    return [found, *_partials(found.func)] if isinstance(found, functools.partial) else []
+
+
+def _signature_of(function: Function) -> inspect.Signature:
+    """`inspect.signature` forgets the arguments of a partial that has been through `update_wrapper`."""
+    found = _under_decorators(function)
+    if not isinstance(found, functools.partial) or hasattr(found, "__signature__"):
+        return inspect.signature(function)
+
+    def unfixed() -> None: ...
+
+    unfixed.__signature__ = _signature_of(found.func)  # type: ignore[attr-defined]
+    return inspect.signature(functools.partial(unfixed, *found.args, **found.keywords))
+
+
+def _docstring_of(function: Function) -> str:
+    """What the function's author wrote, and not what Python says of every partial or every `__call__`."""
+    partials = _partials(function)
+    if partials and function.__doc__ in (None, type(partials[0]).__doc__):
+        return _docstring_of(partials[0].func)
+    texts = [inspect.getdoc(function)]
+    if not inspect.isroutine(function) and inspect.isfunction(call := type(function).__call__):
+        texts.append(inspect.cleandoc(call.__doc__ or ""))
+    return "\n\n".join(filter(None, texts))
+
+
 def _model_of(fields: Mapping[str, tuple[Any, Any]]) -> tuple[type["pydantic.BaseModel"], dict[str, Any]]:
     import pydantic
     from pydantic.json_schema import GenerateJsonSchema
@@ -185,21 +240,3 @@ def _model_of(fields: Mapping[str, tuple[Any, Any]]) -> tuple[type["pydantic.Bas
     schema = model.model_json_schema(schema_generator=Untitled)
     del schema["title"]
     return model, schema
-
-
-def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
-    """The description, and what is said of each parameter."""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
-
-    try:
-        parsed = docstring_parser.parse("\n" + text)  # it takes the first line's indentation for granted
-    except Exception:  # a docstring in no known style is all description
-        return text, {}
-    if not parsed.params:
-        return text, {}
-    parts = [(parsed.description or "").strip()]
-    if parsed.returns and parsed.returns.description:
-        parts.append(f"Returns: {parsed.returns.description}")
-    return "\n\n".join(filter(None, parts)), {found.arg_name: found.description for found in parsed.params}
