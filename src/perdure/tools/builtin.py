@@ -4,7 +4,7 @@ import os
 from itertools import islice
 from pathlib import Path
 
-from perdure.core.secrets import is_secret_variable
+from perdure.core.secrets import MASK, is_secret_variable, scrub
 from perdure.process.atomic_files import write_atomically
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
@@ -13,6 +13,7 @@ from perdure.tools.tool import tool
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_ENTRIES = 1000
 _SKIPPED_FOLDERS = (".git", ".perdure", ".venv", "node_modules", "__pycache__")
+_MASKED = f"{MASK} hides a secret from you, and would be written in its place"
 
 
 @tool(effect="read")
@@ -54,14 +55,16 @@ async def search(pattern: str, ctx: ToolContext, path: str = ".") -> str:
 def write_file(path: str, content: str, ctx: ToolContext) -> str:
     """Create a file, or replace all of it."""
     target = _inside(ctx, path)
+    if MASK in content and target.exists() and _has_secret(_text(target, "replace")):
+        raise _over_secret(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(target, content.encode())
-    return f"Wrote {path}."
+    return f"Wrote {path}.{_remark_on(content)}"
 
 
 @write_file.reconcile
 def _find_written(path: str, content: str, ctx: ToolContext) -> str | None:
-    return f"Wrote {path}." if _inside(ctx, path).read_bytes() == content.encode() else None
+    return f"Wrote {path}.{_remark_on(content)}" if _inside(ctx, path).read_bytes() == content.encode() else None
 
 
 @tool(approval=True)
@@ -71,17 +74,24 @@ def edit_file(path: str, old: str, new: str, ctx: ToolContext) -> str:
     text = _text(target, "surrogateescape")
     if "\r\n" in text and (old not in text or "\n" not in old):  # the file keeps its own line ends
         old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
+    if MASK in old and old not in text and _has_secret(text):
+        raise _over_secret(path)
     if not old or text.count(old) != 1:
         raise ToolError(
             f"{path} was not changed: it has the old passage {text.count(old) if old else 0} times, not once."
         )
     write_atomically(target, text.replace(old, new).encode(errors="surrogateescape"))
-    return f"Edited {path}."
+    return f"Edited {path}.{_remark_on(new)}"
 
 
 @tool(approval=True, timeout=600)
 async def shell(command: str, ctx: ToolContext) -> str:
     """Run a shell command in the task's folder. It has no input, and whatever it starts ends with it."""
+    if MASK in command:  # nothing tells which files a command writes
+        raise ToolError(
+            f"The command was not run: {_MASKED}. Work on the text around the secret. "
+            "If you mean these very characters, put a backslash before each bracket."
+        )
     environment = {name: value for name, value in os.environ.items() if not is_secret_variable(name)}
     result = await ctx.run(["sh", "-c", command], env=environment)
     if result.returncode:
@@ -98,6 +108,19 @@ def _inside(ctx: ToolContext, path: str) -> Path:
     if not target.is_relative_to(folder) or ".perdure" in target.relative_to(folder).parts:
         raise ToolError(f"{path} is outside the task's folder, or is its store.")
     return target
+
+
+def _has_secret(text: str) -> bool:
+    return scrub(text) != text
+
+
+def _over_secret(path: str) -> ToolError:
+    return ToolError(f"{path} was not changed: {_MASKED}. Use edit_file, on passages that leave {MASK} out.")
+
+
+def _remark_on(written: str) -> str:
+    """Code may well hold the mask's text, so writing it where it replaces no secret is allowed."""
+    return f" It has the text {MASK}, and not a secret. To copy a file that has one, use cp." * (MASK in written)
 
 
 def _text(file: Path, errors: str) -> str:
