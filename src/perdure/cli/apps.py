@@ -89,6 +89,10 @@ def _import(app: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
+    if (dotted := _name_in_package(Path(os.path.abspath(path)))) is not None:
+        module = importlib.import_module(dotted)
+        sys.modules.setdefault(path.stem, module)  # a sibling may import it by its bare name, and must not run it again
+        return module
     name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "__perdure_app__"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
@@ -96,3 +100,22 @@ def _import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
     return module
+
+
+def _name_in_package(file: Path) -> str | None:
+    """The file's dotted name, if it is in a package, which this makes importable."""
+    root = next((folder for folder in file.parents if not (folder / "__init__.py").is_file()), file.parent)
+    is_regular = root != file.parent
+    if not is_regular and file.is_relative_to(Path.cwd()):  # a folder needs no __init__.py to be imported from here
+        root = Path.cwd()
+    *packages, module = file.relative_to(root).with_suffix("").parts
+    if not packages or file.suffix != ".py" or not all(map(str.isidentifier, [*packages, module])):
+        return None
+    # The app's own folder stays first, for siblings that are imported by their bare names, unless it hides the package.
+    is_hidden = file.with_name(f"{packages[0]}.py").exists()
+    sys.path.insert((0 if is_hidden else 1) if is_regular else len(sys.path), str(root))
+    found = importlib.util.find_spec(packages[0])
+    if found is None or str(root / packages[0]) not in (found.submodule_search_locations or ()):
+        sys.path.remove(str(root))  # another module has the package's name
+        return None
+    return ".".join(packages if module == "__init__" else [*packages, module])
