@@ -4,6 +4,7 @@ Each method is derived from the async one of the same name, so the two cannot di
 """
 
 import atexit
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -14,6 +15,7 @@ from perdure.api.runtime import Runtime, Schedules
 from perdure.api.task import Task
 from perdure.core.errors import StoreError
 from perdure.core.shapes import Event
+from perdure.process.forks import check_not_forked, leak
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
@@ -27,6 +29,7 @@ class _Blocking(Generic[Target]):
     def __init__(self, target: Target, portal: "BlockingPortal") -> None:
         self._target = target
         self._portal = portal
+        self._pid = os.getpid()
 
     def __repr__(self) -> str:
         return repr(self._target)
@@ -35,6 +38,7 @@ class _Blocking(Generic[Target]):
         async def run() -> T:
             return await start()
 
+        check_not_forked(self._pid)
         try:
             future = self._portal.start_task_soon(run)
         except RuntimeError:
@@ -138,7 +142,10 @@ class BlockingRuntime(_Blocking[Runtime]):
     def close(self) -> None:
         """Let running calls finish, and hand their tasks back."""
         atexit.unregister(self.close)
-        self._closing.close()
+        if os.getpid() == self._pid:
+            self._closing.close()
+        else:
+            leak(self._closing)
 
     def task(self, id: str) -> BlockingTask:
         """A handle on the task that has this id or this unique prefix. Raises NotFound if none has."""

@@ -1,6 +1,7 @@
 """The threads that talk to the database: one that writes for all tasks, a few that read, one that listens."""
 
 import asyncio
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,9 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from msgspec import Struct
 
 from perdure.core.errors import StoreError
+from perdure.process.forks import check_not_forked, keep_from_children
 from perdure.store.dialect import Connection, Dialect, Link, Unavailable
+from perdure.store.forks import link_to
 from perdure.store.presence import Presence
 
 T = TypeVar("T")
@@ -57,7 +60,9 @@ class ThreadedDatabase:
         self.label = dialect.label
         self.now = dialect.now
         self._dialect = dialect
+        self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
+        keep_from_children(self._loop)
         self._closed = threading.Event()
         self._writes: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._reads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -83,6 +88,8 @@ class ThreadedDatabase:
         threading.Thread(target=listen, name="perdure-listener", daemon=True).start()
 
     async def close(self) -> None:
+        if os.getpid() != self._pid:  # a forked child has none of the threads
+            return
         self._closed.set()
         for jobs in (self._writes, *[self._reads] * READERS):
             jobs.put(None)
@@ -91,6 +98,7 @@ class ThreadedDatabase:
     def _submit(
         self, jobs: queue.SimpleQueue[_Job | None], work: GroupWork[Any, T], argument: Any, announce: bool
     ) -> asyncio.Future[T]:
+        check_not_forked(self._pid)
         if self._closed.is_set():
             raise StoreError("The store is closed. Use a runtime and its tasks inside its `with` block.")
         future = self._loop.create_future()
@@ -101,7 +109,7 @@ class ThreadedDatabase:
         ended = self._loop.create_future()
 
         def serve() -> None:
-            link, is_open = Link(self._dialect), True
+            link, is_open = link_to(self._dialect), True
             while is_open:
                 taken = [jobs.get()]
                 while len(taken) < at_once and not jobs.empty():
