@@ -74,6 +74,8 @@ def test_an_async_runtime_names_the_fork_in_the_child_and_goes_on_in_the_parent(
         def child(runtime, task):
             signal.alarm(30)
             refuses(lambda: asyncio.run(runtime.submit("a", "go")), lambda: asyncio.run(task.result()))
+            refuses(lambda: asyncio.run(runtime.idle()))
+            asyncio.run(runtime.__aexit__())
 
         async def main():
             async with Runtime(agents) as runtime:
@@ -87,7 +89,7 @@ def test_an_async_runtime_names_the_fork_in_the_child_and_goes_on_in_the_parent(
     """)
 
 
-@pytest.mark.parametrize("worker", [False])
+@pytest.mark.parametrize("worker", [False, True])
 def test_a_child_can_open_its_own_runtime_and_keeps_its_tasks_when_the_parent_closes(script, worker):
     script(f"""
         opened, closed = multiprocessing.Event(), multiprocessing.Event()
@@ -105,18 +107,4 @@ def test_a_child_can_open_its_own_runtime_and_keeps_its_tasks_when_the_parent_cl
         closed.set()
         join()
         assert len(BlockingRuntime(worker=False).tasks()) == 3
-    """)
-
-
-def test_a_child_that_exits_inside_async_with_does_not_deafen_the_parent(script):
-    script("""
-        async def main():
-            async with Runtime(agents, worker=False) as runtime:
-                if is_child():
-                    sys.exit()
-                join()
-                for _ in range(10):
-                    await runtime.submit("a", "go")
-
-        asyncio.run(main())
     """)

@@ -10,6 +10,7 @@ from pathlib import Path
 from perdure.core import checks, secrets
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, StoreError
+from perdure.process.forks import check_not_forked, leak
 from perdure.runtime.upkeep import cleanup
 from perdure.runtime.worker.worker import Limits, Worker
 from perdure.service.definition import Definition
@@ -41,6 +42,7 @@ class Node:
         self._metrics = metrics
         self._store: Store | None = None
         self._closing = AsyncExitStack()
+        self._pid = os.getpid()
 
     @property
     def store(self) -> Store:
@@ -51,6 +53,7 @@ class Node:
     async def open(self) -> None:
         if self._store is not None:
             raise ConfigError("This runtime is open already. Enter it once, and share it.")
+        self._pid = os.getpid()
         secrets.remember_environment(os.environ)
         for agent in self.agents.values() if self.has_worker else ():
             agent.check_keys()
@@ -71,7 +74,10 @@ class Node:
             self._closing = closing.pop_all()
 
     async def close(self) -> None:
-        await self._closing.aclose()
+        if os.getpid() == self._pid:
+            await self._closing.aclose()
+        else:  # after a fork, the workers and servers are the parent's
+            leak(self._closing)
 
     @asynccontextmanager
     async def working(self, only: str | None = None) -> AsyncIterator[None]:
@@ -88,6 +94,7 @@ class Node:
     async def idle(self) -> None:
         if not self.has_worker or self._store is None:
             raise ConfigError("Only a runtime that is open and has a worker can wait for it to be idle.")
+        check_not_forked(self._pid)
         await self.workers[0].idle()
 
     def interrupt_calls(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 from msgspec import Struct
 
 from perdure.core.errors import StoreError
-from perdure.process.forks import check_not_forked, keep_from_children
+from perdure.process.forks import check_not_forked
 from perdure.store.dialect import Connection, Dialect, Link, Unavailable
 from perdure.store.forks import link_to
 from perdure.store.presence import Presence
@@ -62,7 +62,6 @@ class ThreadedDatabase:
         self._dialect = dialect
         self._pid = os.getpid()
         self._loop = asyncio.get_running_loop()
-        keep_from_children(self._loop)
         self._closed = threading.Event()
         self._writes: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._reads: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()

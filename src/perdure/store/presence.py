@@ -12,7 +12,8 @@ from contextlib import suppress
 
 from perdure.core.errors import StoreError
 from perdure.store import workers
-from perdure.store.dialect import Connection, Dialect, Link, Unavailable
+from perdure.store.dialect import Connection, Dialect, Unavailable
+from perdure.store.forks import link_to
 from perdure.store.workers import WorkerRow
 
 CHECK_S = 0.4  # how soon a lost connection, and with it the session lock, is restored
@@ -35,7 +36,7 @@ class Presence:
         self.hold_fds: tuple[int, ...] = ()
         self.beat_at = 0.0  # the time of the latest heartbeat that was stored
         self._dialect = dialect
-        self._link = Link(dialect)
+        self._link = link_to(dialect)
         self._ended = threading.Event()
         self._beating = threading.Lock()
 

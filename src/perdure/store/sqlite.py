@@ -16,6 +16,7 @@ from msgspec.structs import astuple
 
 from perdure.core.errors import StoreError
 from perdure.store.dialect import INSERT_EVENT, Append, Connection, Unavailable
+from perdure.store.forks import ClosedAtFork
 
 BUSY_MS = 1000  # how long to wait for a lock before raising Unavailable, which the caller retries
 LISTEN_S = 0.02
@@ -80,10 +81,10 @@ class SQLite:
         return error
 
     def listen(self, on_hint: Callable[[], None], closed: threading.Event) -> None:
-        with closing(self.connect()) as connection:
+        with closing(ClosedAtFork(self)) as link:
             seen = None
             while not closed.wait(LISTEN_S):
-                if (version := connection.run("PRAGMA data_version")) != seen:
+                if (version := link.call(SQLiteConnection.run, "PRAGMA data_version")) != seen:
                     seen = version
                     on_hint()
 

@@ -12,7 +12,8 @@ from perdure.core.errors import StoreError
 from perdure.core.format_1 import not_yet
 from perdure.store import schema, tasks
 from perdure.store.database import Database, GroupWork, ThreadedDatabase
-from perdure.store.dialect import Append, Connection, Dialect, Link, StoredEvent, Unavailable
+from perdure.store.dialect import Append, Connection, Dialect, StoredEvent, Unavailable
+from perdure.store.forks import link_to
 from perdure.store.location import dialect_for
 from perdure.store.reply_buffers import ReplyBuffers
 from perdure.store.sqlite import SQLite
@@ -95,7 +96,7 @@ class Store:
     def read_blocking(self, work: Callable[..., T], *arguments: Any) -> T:
         """On the calling thread, with a connection of its own: for a user's code, which may not be async."""
         assert self._dialect is not None
-        with closing(Link(self._dialect)) as link:
+        with closing(link_to(self._dialect)) as link:
             return link.call(work, *arguments)
 
     async def write(self, work: Callable[..., T], *arguments: Any, announce: bool = False) -> T:
