@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from perdure import Agent, ConfigError, Refused, Runtime
+from perdure import Agent, ConfigError, Refused, Runtime, StopTimeout
 from perdure.runtime.calls import delegation
 from perdure.testing import Call
 
@@ -130,3 +130,58 @@ def test_delegates_have_a_limit_of_depth():
         agent = Agent(f"a{depth}", delegates=[agent])
     with pytest.raises(ConfigError, match="limit is 5"):
         Agent("deeper", delegates=[agent])
+
+
+def family_of_three(office, **settings):
+    leaf = scripted(*(Call("pay", key=str(n)) for n in range(3)), "ok", name="leaf", tools=office.tools)
+    return boss_of(boss_of(leaf, times=2, name="middle"), **settings)
+
+
+@simulated
+async def test_a_pause_and_a_resume_go_down_but_leave_a_persons_own_pause(world):
+    office = Office(lambda: 2)
+    task = await start(world, family_of_three(office))
+    await asyncio.sleep(1)
+    client = runtime_of(task)
+    await (own := client.task((await client.tasks(agent="leaf"))[0]["id"])).pause()
+    await task.pause()
+    assert {it["status"] for it in await client.tasks()} == {"PAUSED"}
+    started = len(office.starts)
+    await asyncio.sleep(100)
+    assert len(office.starts) == started < 6
+    await task.resume(), await asyncio.sleep(100)
+    shown = await task.wait()
+    assert (shown["status"], shown["waits_for"]) == ("RUNNING", {"kind": "children", "name": own.id})
+    await own.resume()
+    assert await task.result() == "all done" and sum(office.effects.values()) == 6
+
+
+@simulated
+async def test_a_resume_reaches_a_child_that_was_still_in_its_call(world):
+    office = Office(lambda: 20)
+    task = await start(world, family_of_three(office))
+    await asyncio.sleep(1)
+    with pytest.raises(StopTimeout):
+        await task.pause()
+    await task.resume()
+    assert await task.result() == "all done" and sum(office.effects.values()) == 6
+
+
+@simulated
+async def test_a_timeout_cancels_the_children(world):
+    office = Office(lambda: 20)
+    task = await start(world, family_of_three(office, timeout=30))
+    assert (await task.wait())["reason"] == "timeout"
+    await asyncio.sleep(300)
+    assert sorted(it["status"] for it in await runtime_of(task).tasks()) == [*["CANCELLED"] * 3, "FAILED"]
+    assert len(office.starts) == 2
+
+
+async def test_wait_returns_when_a_grandchild_needs_a_person_and_the_parent_names_it(db):
+    boss = boss_of(boss_of(scripted(Call("refund", key="1"), "ok", tools=Office().tools), name="middle"))
+    async with Runtime([boss], db=db) as runtime:
+        shown = await (task := await runtime.submit(boss, "go")).wait(timeout=30)
+        [request] = await runtime.inbox()
+        assert shown["waits_for"] == {"kind": "children", "name": request["task"]} and shown["warnings"]
+        await runtime.task(request["task"]).approve()
+        assert (await task.wait(timeout=30))["result"] == "all done"

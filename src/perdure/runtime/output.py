@@ -7,7 +7,7 @@ from typing import Any
 from perdure.core.errors import ConfigError
 
 ATTEMPTS = 3  # an invalid answer goes back to the model twice
-_FENCED = re.compile(r"```[\w-]*\n(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```[\w-]*\s(.*)```", re.DOTALL)
 
 
 class BadOutput(ValueError):
