@@ -157,12 +157,16 @@ async def test_an_unknown_call_is_not_repeated_when_nobody_says_whether_it_happe
     assert outcomes(await task.show()) == ["UNKNOWN", "FAILED"] and "deadline" in results(agent)[1]
 
 
-async def test_the_conversation_of_a_task_that_waits_for_a_person_leaves_memory(sqlite):
+@pytest.mark.parametrize("wait", [Call("ask_user", question="Which?"), Call("sleep", duration="1h")], ids=repr)
+async def test_the_conversation_of_a_task_that_waits_leaves_memory(sqlite, wait):
     def in_memory():
         gc.collect()
         return any(type(it) is State and it.id == task.id and it.work is not None for it in gc.get_objects())
 
-    async with Runtime([agent := scripted(Call("ask_user", question="Which?"))], db=sqlite) as runtime:
+    async with Runtime(
+        [agent := scripted(Call("note", text="a"), wait, tools=[note], sleep=True)], db=sqlite
+    ) as runtime:
         task = await runtime.submit(agent, "go")
-        assert (await task.wait())["status"] == "WAITING_USER"
+        await runtime.idle()
+        assert (await task.show())["waits_for"]
         await eventually(lambda: not in_memory(), seconds=20)

@@ -83,6 +83,7 @@ class Activity:
                 _current.reset(self._token)
             if self.outer is not None:
                 self.outer.inner -= 1
+            del self.hold, self.task  # a cancelled timer keeps its context, and so this, until its time has come
             if hold.activities or hold.must_stop():
                 hold.notify()
 
