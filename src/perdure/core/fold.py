@@ -19,7 +19,7 @@ from perdure.core.text import shorten
 from perdure.core.waits import Waits
 
 TITLE_CHARACTERS = 80
-_WAS_CANCELLED = "[CANCELLED] A person cancelled the work on the message above. Go on with it only if you are asked to."
+WAS_CANCELLED = "[CANCELLED] A person cancelled the work on the message above. Go on with it only if you are asked to."
 
 # The events of an ordinary turn, which change neither what the task waits for nor its outline.
 _OF_A_TURN = (e.ModelReplied, e.ToolCallStarted, e.ToolCallFinished)
@@ -182,7 +182,7 @@ def _inherit(state: State, parent: State, *, is_own_round: bool) -> None:
         if is_own_round:
             work.steps.read += len(work.steps.unread(work.conversation))
             if parent.status is Status.CANCELLED:
-                work.conversation.say("note", Content(_WAS_CANCELLED))
+                work.conversation.say("note", Content(WAS_CANCELLED))
         if type(before.engine) is type(work.engine):
             work.engine, work.engine_error = before.engine._inherited(), before.engine_error
 

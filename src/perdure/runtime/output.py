@@ -22,6 +22,7 @@ class OutputType:
     def __init__(self, kind: Any) -> None:
         import pydantic
 
+        self.kind = kind
         try:
             self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(kind)
             self.schema: dict[str, Any] = json.loads(json.dumps(self._adapter.json_schema(), allow_nan=False))

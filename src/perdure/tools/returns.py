@@ -23,7 +23,7 @@ class Returns:
     def __init__(self, signature: Signature | None) -> None:
         self._signature = signature
 
-    @property
+    @cached_property
     def may_wait(self) -> bool:
         return WaitFor in self._alternatives
 

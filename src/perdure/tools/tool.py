@@ -213,6 +213,11 @@ def as_tool(function_or_tool: Function | Tool) -> Tool:
     return function_or_tool if isinstance(function_or_tool, Tool) else tool(function_or_tool)
 
 
+def expect_wait(tool: Tool) -> None:
+    """Declare that a tool which has only a schema may return `WaitFor`, as a return annotation would."""
+    tool._returns.may_wait = True
+
+
 def _start(
     call: Callable[[dict[str, Any], ToolContext], Any],
     is_async: bool,

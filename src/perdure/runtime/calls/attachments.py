@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from perdure.core import events as e
 from perdure.core.content import Content, Part
 from perdure.core.conversation import text_file_tokens
 from perdure.core.files import MAX_BYTES, File, FileRef, bytes_to_store, ref_of, stored_file
@@ -38,6 +39,12 @@ def suspects(messages: Sequence[Message], media: Sequence[str]) -> list[frozense
     last_turn = max((place for place, message in enumerate(messages) if isinstance(message, Turn)), default=0)
     new = frozenset(media_in(messages[last_turn:], ())).intersection(media)
     return list(dict.fromkeys(filter(None, (frozenset(media) - new, new, frozenset(media)))))
+
+
+def withholding(model: str, without: Collection[str], refusal: object) -> tuple[e.Event, ...]:
+    """What to record when a model that had refused a request has taken it without these files."""
+    text = f"{model} was given only the names of {len(without)} file(s). With them: {refusal}"
+    return e.FilesWithheld(model, tuple(sorted(without))), e.Warned("files_withheld", text)
 
 
 async def attached(store: Store, messages: Sequence[Message], media: Collection[str], window: int) -> list[Message]:

@@ -139,8 +139,7 @@ async def _stream_with_files(hold: Hold, model: Model, request: ModelRequest) ->
             hold.log.end_stream()
         else:
             if refusal is not None:
-                text = f"{model.name} was given only the names of {len(without)} file(s). With them: {refusal}"
-                hold.add(e.FilesWithheld(model.name, tuple(sorted(without))), e.Warned("files_withheld", text))
+                hold.add(*attachments.withholding(model.name, without, refusal))
             return reply
     assert refusal is not None
     raise refusal

@@ -5,6 +5,7 @@
 
 from perdure.runtime.calls.actions import Action, ActionCall, ask_user, read_result, sleep
 from perdure.runtime.calls.admission import REPEATED, is_same_call
+from perdure.runtime.calls.attachments import media_in, suspects, withholding
 from perdure.runtime.calls.delegation import Job
 from perdure.runtime.calls.replies import Overflow
 from perdure.runtime.failures import PassingFailure
@@ -33,6 +34,9 @@ __all__ = [
     "ask_user",
     "asking_for",
     "is_same_call",
+    "media_in",
     "read_result",
     "sleep",
+    "suspects",
+    "withholding",
 ]

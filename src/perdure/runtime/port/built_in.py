@@ -31,7 +31,7 @@ from perdure.tools.tool import Arguments, Tool
 _REPORTS = (
     *(e.StageStarted, e.PlanConfirmed, e.StepStarted, e.StepFinished, e.Planning, e.Running, e.WaitingUser),
     *(e.NoteAdded, e.MessageDelivered, e.ContextCompressed, e.FailureHandled, e.UsageAdded, e.Warned),
-    *(e.EngineNoted, e.RequestOpened),
+    *(e.EngineNoted, e.RequestOpened, e.FilesWithheld),
 )
 
 Reporter = Callable[[State], Iterable[e.Event]]
@@ -66,11 +66,13 @@ class BuiltInRun(Run[S]):
         self._replay()
         return list(map(self._hold.file, self.task.conversation.files[: self.task.steps.files]))
 
-    async def opened(self, content: Content) -> Content:
-        """As a model is to get it: text files as text, images and PDFs as `File`s, and other files by name."""
+    async def opened(self, content: Content, media: set[str]) -> Content:
+        """As a model is to get it: text files as text, those of `media` as `File`s, and other files by name.
+
+        A file that is given is taken out of `media`, so that it is sent once.
+        """
         async with Activity(hold := self._hold):
             await hold.log.commit()
-            media = {file.file for file in content.files if file.form == "media"}
             return await attachments.opened(hold.log.store, content, media, self.task.conversation.window)
 
     def tool_context(self, operation: str) -> ToolContext:
@@ -175,6 +177,16 @@ class BuiltInRun(Run[S]):
             return returns.value(Content(*parts[1:]) if told.same_as and parts[1:] else told.output, self._hold.file)
 
         return self._call(tool, arguments, None, read)
+
+    def refused_call(self, tool: Tool, arguments: Mapping[str, Any], why: str) -> Coroutine[Any, Any, Content]:
+        """The same step as `call`, but it fails without running. A call that older code has begun takes its course."""
+
+        async def work(name: str) -> None:
+            if not (operation := self.task.operation(name)).attempts:
+                return self.refuse(name, why)
+            await invocation.perform(self._hold, name, tool, tool.validate(operation.arguments), commits=False)
+
+        return self._step(tool.name, arguments, None, work, lambda content: content)
 
     async def patched(self, name: str) -> bool:
         """True, and recorded so, unless the log has steps from beyond this point but no record of the point itself."""
