@@ -3,7 +3,9 @@
 from typing import Any
 
 from perdure.core import events as e
+from perdure.core.content import Content
 from perdure.core.engine_state import EngineState
+from perdure.core.messages import Turn
 from perdure.core.state import State
 from perdure.core.text import one_line
 
@@ -11,8 +13,11 @@ from perdure.core.text import one_line
 class History(EngineState):
     round: int = 0
     messages: dict[int, Any] = {}  # by round, as the framework dumps them
-    # For a round that was cancelled, or forked in its middle: its prompt, and a summary in place of its answer.
-    unfinished: dict[int, tuple[str, str]] = {}
+    # For a round that failed, was cancelled or was forked midway: its prompt, and a summary in place of its answer.
+    unfinished: dict[int, tuple[Content, str]] = {}
+    # What was said just before a round and was no prompt of this engine, as in a task that was cancelled in the queue.
+    skipped: dict[int, list[tuple[bool, Content]]] = {}  # each with whether it is a reply
+    read: int = 0  # how many of the user's messages are in a prompt or in `skipped`
 
     def noting(self, messages: Any) -> e.EngineNoted:
         """The event that records this round's messages."""
@@ -23,8 +28,19 @@ class History(EngineState):
             self.messages |= {int(name.removeprefix("messages ")): said for name, said in event.values.items()}
         elif isinstance(event, e.MessagesRead) and event.begins_round:
             if task.steps.prompt is not None and self.round not in self.messages:
-                self.unfinished[self.round] = task.steps.prompt.text, _calls_made(task)
+                self.unfinished[self.round] = task.steps.prompt, _calls_made(task)
             self.round += 1
+            if self.read < task.steps.read:
+                self.skipped[self.round] = _said_since(task, self.read)
+            self.read = event.count
+
+
+def _said_since(task: State, first: int) -> list[tuple[bool, Content]]:
+    """The conversation from that message of the user's up to the first that is unread."""
+    entries = task.conversation.entries
+    places = [place for place, entry in enumerate(entries) if entry.kind == "user"]
+    messages = [entry.message for entry in entries[places[first] : places[task.steps.read]]]
+    return [(True, Content(it.text)) if isinstance(it, Turn) else (False, it.content) for it in messages if it.text]
 
 
 def _calls_made(task: State) -> str:

@@ -24,8 +24,11 @@ class PydanticAI:
             raise missing_extra("A Pydantic AI agent", "pydantic-ai", "pydantic-ai-slim")
         from pydantic_ai.agent import AbstractAgent
 
+        from perdure.engines.frameworks.pydantic_hooks import check_once_per
+
         if not isinstance(agent, AbstractAgent):
             raise ConfigError(f"{agent!r:.100} is not an agent of Pydantic AI.")
+        check_once_per(agent, tools or {})
         self._agent = agent
         self._tools = tools or {}
         self._options = options
