@@ -2,11 +2,16 @@
 
 import json
 import shutil
+import struct
+import zlib
+from base64 import b64encode
 from contextlib import closing
 
 import psutil
 import pytest
 
+from perdure import Agent, BlockingRuntime, File
+from perdure.engines import ClaudeCode, Codex
 from perdure.testing import Call
 
 from support.coding_agents import environment, only_loopback
@@ -180,7 +185,7 @@ def test_its_question_is_a_request_and_a_background_command_does_not_hold_the_en
     assert "green" in perdure.model.requests[1].text and not processes(perdure)
 
 
-def test_a_follow_up_has_the_conversation_in_a_session_of_its_own_and_a_fork_is_refused(perdure):
+def test_each_follow_up_has_the_whole_thread_and_a_fork_is_refused(perdure):
     first = perdure.json("run", "the teapot")
     for word in ("heron", "stork"):
         before = len(perdure.model.requests)
@@ -189,4 +194,66 @@ def test_a_follow_up_has_the_conversation_in_a_session_of_its_own_and_a_fork_is_
         assert all(it in request.text for it in ("the teapot", word)) and request.text.count("heron") <= 1
         assert done["usage"]["input_tokens"] == len(request.raw) // 4
         assert done["usage"]["cost_usd"] < 1.5 * first["usage"]["cost_usd"]
-    assert "heron" not in request.text and "follow-up" in perdure("fork", first["id"], status=3).stderr
+    assert "heron" in request.text and "follow-up" in perdure("fork", first["id"], status=3).stderr
+
+
+def png(shade):
+    """One real pixel, since the programs decode an image before they send it."""
+    chunks = [b"IHDR" + struct.pack(">IIB4x", 1, 1, 8), b"IDAT" + zlib.compress(bytes([0, shade])), b"IEND"]
+    framed = [struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks]
+    return File(b"\x89PNG\r\n\x1a\n" + b"".join(framed), "image/png", f"{shade}.png")
+
+
+def has(request, file):
+    return b64encode(file.data).decode() in request.text
+
+
+@pytest.fixture
+def desk(perdure):
+    """A client that only submits: the program is run by the command's worker, in its emptied environment."""
+    engine = perdure.env["PERDURE_ENGINE"]
+    agent = Agent(
+        "assistant", engine=Codex() if engine == "codex" else ClaudeCode(), folder=perdure.folder, auto_approve=True
+    )
+    with BlockingRuntime([agent], db=perdure.env["PERDURE_DB"], worker=False) as runtime:
+        yield lambda text, *files: runtime.submit(agent, text, thread="t", files=files)
+
+
+def test_a_queued_task_continues_the_session_with_its_files(perdure, desk):
+    pdf, notes = File(b"%PDF-1.4 one teapot", "application/pdf", "bill.pdf"), File(b"no spout", "text/plain")
+    archive = File(b"PK zipped", "application/zip", "all.zip")
+    perdure.model.script("in pieces", "done")
+    _, dropped, last = desk("the teapot", png(1), notes, pdf, archive), desk("heron", png(2)), desk("", png(3))
+    dropped.cancel(), perdure.worker()
+    assert last.result() == "done"
+    first, second = perdure.model.requests
+    assert [[has(it, png(shade)) for shade in (1, 2, 3)] for it in (first, second)] == [[1, 0, 0], [1, 0, 1]]
+    assert all(second.text.count(it) == 1 for it in ("the teapot", "no spout", "all.zip", "in pieces"))
+    assert has(first, pdf) if perdure.env["PERDURE_ENGINE"] == "claude-code" else "bill.pdf" in first.text
+    assert "heron" not in second.text and not has(first, archive)
+
+
+@pytest.mark.parametrize("way", ["first", "submit", "send"])
+def test_a_file_that_the_provider_refuses_fails_no_later_message(perdure, desk, way):
+    perdure.model.answer = lambda it: Refuses(400, "invalid_request_error", "no") if has(it, png(1)) else "done"
+    first = desk("the teapot", *[png(1)] * (way == "first"))
+    refused = {
+        "first": lambda: first,
+        "submit": lambda: desk("", png(1)),
+        "send": lambda: first.send("", files=[png(1)]),
+    }
+    refused, last = refused[way](), desk("and now?", png(2))
+    perdure.worker()
+    assert (refused.wait()["status"], last.result()) == ("FAILED", "done")
+    request = perdure.model.requests[-1]
+    assert request.text.count("the teapot") == 1 and "1.png" in request.text and has(request, png(2))
+
+
+def test_a_steering_message_brings_its_image_in_mid_turn(perdure, desk):
+    wait = "echo ran >> ledger; while [ -e hold ]; do sleep 0.05; done"
+    perdure.model.script(perdure.command(wait), perdure.command("touch b"), "done", "asked again")
+    with perdure.holding():
+        _, task = perdure.worker(), desk("go")
+        until(perdure.ledger)
+        task.send("heron", steer=True, files=[png(1)])
+    assert task.result() == "done" and has(perdure.model.requests[-1], png(1))

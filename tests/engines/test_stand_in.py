@@ -218,3 +218,32 @@ async def test_a_server_s_prompt_is_put_to_a_person_only_if_a_yes_answers_it(
 ):
     answer = await answer_to(playing, sqlite, tmp_path, "mcpServer/elicitation/request", params, way)
     assert answer["action"] == action
+
+
+def totals(fresh, cached):
+    counts = {"inputTokens": fresh, "cacheReadInputTokens": cached, "cacheCreationInputTokens": 0, "outputTokens": 1}
+    return RESULT | {"modelUsage": {"m": counts}}
+
+
+async def test_cached_tokens_that_only_a_result_has_are_counted_once_in_a_thread(playing, sqlite):
+    usage = {"input_tokens": 10, "cache_read_input_tokens": 30}
+    reply = {"type": "assistant", "message": {"id": "r", "model": "m", "content": [], "usage": usage}}
+    agent = playing(ClaudeCode, [reply, totals(15, 100), EXIT], [totals(20, 150), EXIT])
+    async with Runtime([agent], db=sqlite) as runtime:
+        tasks = [await runtime.submit("a", "go", thread="t") for _ in range(2)]
+        used = [(await task.wait())["usage"] for task in tasks]
+    assert [(it["input_tokens"], it["cached_input_tokens"]) for it in used] == [(115, 100), (55, 50)]
+
+
+@pytest.mark.parametrize("engine", [ClaudeCode, Codex])
+async def test_a_message_that_was_cancelled_in_the_queue_is_never_sent(playing, sqlite, tmp_path, engine):
+    claude = [{"await": '"user"'}, RESULT, EXIT]
+    codex = [[*opened(method), said("done"), ended()] for method in ("thread/start", "thread/fork")]
+    agent = playing(engine, *(codex if engine is Codex else [claude] * 2))
+    async with Runtime([agent], db=sqlite, worker=False) as runtime:
+        tasks = [await runtime.submit("a", word, thread="t") for word in ("teapot", "heron", "stork")]
+        await tasks[1].cancel()
+    async with Runtime([agent], db=sqlite) as runtime:
+        assert await runtime.task(tasks[2].id).result() == "done"
+    heard = (tmp_path / "heard").read_text()
+    assert [heard.count(word) for word in ("teapot", "heron", "CANCELLED", "stork")] == [1, 0, 0, 1]

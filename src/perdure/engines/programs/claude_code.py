@@ -2,16 +2,19 @@
 
 import asyncio
 import uuid
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 
 from perdure.core import events as e
 from perdure.core.durations import Duration
 from perdure.core.effects import Effect
+from perdure.core.files import IMAGES, File
 from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.programs.claude_messages import SubAgents, blocks, fit
 from perdure.engines.programs.engine import Command, Program, strings
 from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
+from perdure.models.media import PDF
 from perdure.models.prices import Tokens
 from perdure.runtime.port import BuiltInRun
 
@@ -38,6 +41,7 @@ _READ_ONLY_TOOLS = {
 class _ClaudeTalk(Talk):
     title = "Claude Code"
     install_advice = "Install it, or give its path: ClaudeCode(command=...)."
+    media_types = IMAGES | {PDF}
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
@@ -47,7 +51,7 @@ class _ClaudeTalk(Talk):
         self._counted: set[str] = set()
         self._model = ""
         # A follow-up's copy of a session begins with the totals of the original.
-        self._spent = Usage(*run.own.spent) if self.session else Usage()
+        self._spent = Usage(*run.own.spent, run.own.cached) if self.session else Usage()
 
     @property
     def has_background_work(self) -> bool:
@@ -55,11 +59,11 @@ class _ClaudeTalk(Talk):
 
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
         options = self.options
-        words = ["--resume", self.session, *["--fork-session"] * self.is_inherited] if self.session else []
-        if not self.session or self.is_inherited:
+        words = ["--resume", self.session, *["--fork-session"] * self.is_copy] if self.session else []
+        if not self.session or self.is_copy:
             self.session = str(uuid.uuid4())
             words += ["--session-id", self.session]
-            if not self.is_inherited:
+            if not self.is_copy:
                 self.record_session()
                 await self.calls.commit()
         flags = {
@@ -76,7 +80,7 @@ class _ClaudeTalk(Talk):
             "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
         }
 
-    def open(self) -> None:
+    async def open(self) -> None:
         # A hook that timed out would let its call through, so its timeout is longer than the process's.
         hook = {
             "matcher": None,
@@ -84,7 +88,7 @@ class _ClaudeTalk(Talk):
             "timeout": min(self.options["timeout"] + 60, 2_000_000),
         }
         self._send_control("initialize", hooks={"PreToolUse": [hook]})
-        self._send_user_message(self.take_unsent())
+        self._send_user_message(await self.take_unsent())
 
     def interrupt(self) -> None:
         self._send_control("interrupt")
@@ -127,7 +131,7 @@ class _ClaudeTalk(Talk):
             raise failure(trouble)
         if not last:
             raise self.ended_early()
-        self._confirm_session()
+        self.confirm_receipt()
         return str(last.get("result") or "")
 
     @property
@@ -142,17 +146,11 @@ class _ClaudeTalk(Talk):
             if self._is_done and len(self._results) == results:
                 self.close_input()
 
-    def _confirm_session(self) -> None:
-        if self.is_inherited:  # the follow-up's copy of the session can be resumed only from now on
-            self.is_inherited = False
-            self.record_session()
-        self.confirm_receipt()
-
     async def _handle_reply(self, message: Json, is_main: bool) -> None:
         reply = message["message"]
         if reply.get("model") == "<synthetic>":  # Claude Code's own error text, which the result repeats
             return
-        self._confirm_session()
+        self.confirm_receipt()
         for block in blocks(message):
             if block.get("type") == "text" and is_main:
                 self.calls.said(block["text"])
@@ -174,17 +172,20 @@ class _ClaudeTalk(Talk):
         inputs = sum(
             it[name] for it in models for name in ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
         )
+        cached = sum(it["cacheReadInputTokens"] for it in models)
         more = Usage(
-            max(inputs - spent.input_tokens, 0),
+            unstreamed := max(inputs - spent.input_tokens, 0),
             max(sum(it["outputTokens"] for it in models) - spent.output_tokens, 0),
             max((result.get("total_cost_usd") or 0) - (spent.cost_usd or 0), 0),
+            min(max(cached - spent.cached_input_tokens, 0), unstreamed),  # older logs did not count the cached ones
         )
         self.run.report(e.UsageAdded(more))
         self._record_spent(more)
 
     def _record_spent(self, usage: Usage) -> None:
         self._spent = spent = self._spent + usage
-        self.run.report(e.EngineNoted({"spent": [spent.input_tokens, spent.output_tokens, spent.cost_usd]}))
+        totals = [spent.input_tokens, spent.output_tokens, spent.cost_usd]
+        self.run.report(e.EngineNoted({"spent": totals, "cached": spent.cached_input_tokens}))
 
     def _add_call(self, call: str, tool: str, given: Json) -> None:
         effect = Effect.READ if tool in _READ_ONLY_TOOLS else Effect.UNSAFE
@@ -194,8 +195,8 @@ class _ClaudeTalk(Talk):
         match request:
             case {"subtype": "hook_callback", "input": {"tool_name": tool, "tool_input": given, "tool_use_id": call}}:
                 self._add_call(call, tool, given)
-                if text := await self.take_steering():  # only in this hook is the program surely in mid-turn
-                    self._send_user_message(text)
+                if parts := await self.take_steering():  # only in this hook is the program surely in mid-turn
+                    self._send_user_message(parts)
                 refusal = await self.calls.admit(call)
                 denial = {
                     "hookEventName": "PreToolUse",
@@ -222,8 +223,9 @@ class _ClaudeTalk(Talk):
         refusal = await self.calls.admit(call, f"Run {tool}?", _without_description(tool, given))
         return {"behavior": "deny", "message": refusal} if refusal else {"behavior": "allow", "updatedInput": given}
 
-    def _send_user_message(self, text: str) -> None:
-        self.send({"type": "user", "message": {"role": "user", "content": text}})
+    def _send_user_message(self, parts: Sequence[str | File]) -> None:
+        content = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else list(map(_block_of, parts))
+        self.send({"type": "user", "message": {"role": "user", "content": content}})
 
     def _send_control(self, subtype: str, **fields: object) -> None:
         self.send({"type": "control_request", "request_id": subtype, "request": {"subtype": subtype, **fields}})
@@ -249,6 +251,13 @@ class ClaudeCode(Program):
         lists = {"allowed_tools": allowed_tools, "disallowed_tools": disallowed_tools, "args": args}
         checked = {name: strings(value, name) for name, value in lists.items()}
         super().__init__(command, timeout, patience, model=model, permission_mode=permission_mode, **checked)
+
+
+def _block_of(part: str | File) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    source = {"type": "base64", "media_type": part.media_type, "data": b64encode(part.data).decode()}
+    return {"type": "document" if part.media_type == PDF else "image", "source": source}
 
 
 def _without_description(tool: str, given: Json) -> Json:

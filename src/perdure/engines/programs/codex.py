@@ -1,6 +1,7 @@
 """Codex, through `codex app-server`."""
 
 import json
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
@@ -8,6 +9,7 @@ from perdure.core import events as e
 from perdure.core.durations import Duration
 from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
+from perdure.core.files import IMAGES, File
 from perdure.core.shapes import Json
 from perdure.engines.programs.engine import Command, Program, strings
 from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
@@ -44,6 +46,7 @@ class _CodexTalk(Talk):
 
     title = "Codex"
     install_advice = "Install it, or give its path: Codex(command=...)."
+    media_types = IMAGES
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         super().__init__(run)
@@ -57,7 +60,7 @@ class _CodexTalk(Talk):
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
         return ["app-server", *self.options["args"]], {}
 
-    def open(self) -> None:
+    async def open(self) -> None:
         self._request(
             "initialize", clientInfo={"name": "perdure", "version": "1"}, capabilities={"experimentalApi": True}
         )
@@ -109,9 +112,10 @@ class _CodexTalk(Talk):
             self._open_thread()
         elif method.startswith("thread/") and result:
             self.session, self._model = result["thread"]["id"], result.get("model") or ""
-            self.record_session()
-            await self.calls.commit()
-            self._request("turn/start", threadId=self.session, input=[{"type": "text", "text": self.take_unsent()}])
+            if not self.is_copy:
+                self.record_session()
+                await self.calls.commit()
+            self._request("turn/start", threadId=self.session, input=list(map(_input_of, await self.take_unsent())))
 
     def _open_thread(self) -> None:
         # A resumed thread that is not given these again falls back to a read-only sandbox.
@@ -126,7 +130,7 @@ class _CodexTalk(Talk):
         if self.session is None:
             self._request("thread/start", **settings)
         else:
-            method = "thread/fork" if self.is_inherited else "thread/resume"
+            method = "thread/fork" if self.is_copy else "thread/resume"
             self._request(method, threadId=self.session, excludeTurns=True, **settings)
 
     async def _handle_item(self, item: Json, is_over: bool, is_root: bool) -> None:
@@ -152,10 +156,10 @@ class _CodexTalk(Talk):
 
     async def _steer(self) -> None:
         before = self.told
-        if text := await self.take_steering():
+        if parts := await self.take_steering():
             self._steered_from = before
             self._request(
-                "turn/steer", threadId=self.session, expectedTurnId=self._turn, input=[{"type": "text", "text": text}]
+                "turn/steer", threadId=self.session, expectedTurnId=self._turn, input=list(map(_input_of, parts))
             )
 
     async def _count_tokens(self, thread: str, usage: Json) -> None:
@@ -235,6 +239,12 @@ class Codex(Program):
 def _check_choice(setting: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ConfigError(f"{setting} is {value!r:.100}. Give one of: {', '.join(choices)}.")
+
+
+def _input_of(part: str | File) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image", "url": f"data:{part.media_type};base64,{b64encode(part.data).decode()}"}
 
 
 def _output_of(item: Json) -> str:

@@ -7,13 +7,17 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar
 
 from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.conversation import Entry
 from perdure.core.engine_state import EngineState
 from perdure.core.errors import TaskFailed
+from perdure.core.files import File
+from perdure.core.fold import WAS_CANCELLED
 from perdure.core.secrets import mask
 from perdure.core.shapes import Json
 from perdure.core.state import State
@@ -36,9 +40,10 @@ class Session(EngineState):
     """What a task remembers of its program from one of the program's processes to the next."""
 
     session: str | None = None  # the program's own id for the session
-    owner: str | None = None  # the task that began the session; a follow-up works on a copy
+    owner: str | None = None  # the task that began the session
     told: int = 0  # how many messages of the conversation the program has received
     spent: tuple[int, int, float | None] = (0, 0, None)  # input tokens, output tokens and dollars, as in `Usage`
+    cached: int = 0  # those of its input tokens that were read from the cache
     answer: str | None = None
 
 
@@ -47,6 +52,7 @@ class Talk(ABC):
 
     title: ClassVar[str]
     install_advice: ClassVar[str]
+    media_types: ClassVar[frozenset[str]]  # of the files that its protocol can carry
 
     def __init__(self, run: BuiltInRun[Session]) -> None:
         self.run = run
@@ -54,8 +60,11 @@ class Talk(ABC):
         self.calls = run.reported_calls()
         # If the program never confirmed a message, its session may not exist and has done nothing: start a new one.
         self.session: str | None = run.own.session if run.own.told else None
-        self.is_inherited = self.session is not None and run.own.owner != run.task.id
         self.told: int = run.own.told
+        # A follow-up works on a copy of the session. So does a message with images, which stay in the session even if
+        # the provider refuses them. The copy takes the session's place only when the model has replied.
+        has_media = any(self._media_in(entry) for entry in run.task.conversation.entries[self.told :])
+        self.is_copy = self.session is not None and (run.own.owner != run.task.id or has_media)
         self._has_spoken = False
         self._input_closed_at = math.inf
         self._spawned: set[asyncio.Task[None]] = set()
@@ -66,7 +75,7 @@ class Talk(ABC):
         """The program's command-line arguments, and the variables to add to its environment."""
 
     @abstractmethod
-    def open(self) -> None:
+    async def open(self) -> None:
         """Send the first messages to the new process."""
 
     @abstractmethod
@@ -130,18 +139,30 @@ class Talk(ABC):
         """Run work that may have to wait, as for a person, while the program's next messages are still read."""
         self._spawned.add(asyncio.create_task(work))
 
-    def take_unsent(self) -> str:
+    async def take_unsent(self) -> list[str | File]:
         """The user messages and notes that the program has not been sent yet. They count as sent from now on."""
-        entries = self.run.task.conversation.entries
+        task = self.run.task
+        entries = task.conversation.entries
         fresh, self.told = entries[self.told :], len(entries)
-        return "\n\n".join(entry.message.text for entry in fresh if entry.kind in ("user", "note"))
+        # Those of earlier tasks go by name: a file that the provider refused may be why they were never answered.
+        own = [entry for entry in entries if entry.kind == "user"][task.steps.read :]
+        media = {file for entry in fresh if any(entry is it for it in own) for file in self._media_in(entry)}
+        parts: list[str | File] = []
+        for content in _to_act_on(fresh):
+            opened = await self.run.opened(content, media) if content.has_files else content
+            parts += [it if isinstance(it, File) else Content(it).text for it in opened.parts]
+        texts = [it for it in parts if isinstance(it, str)]
+        return parts if len(texts) < len(parts) else ["\n\n".join(texts)] * bool(texts)
 
-    async def take_steering(self) -> str:
+    async def take_steering(self) -> list[str | File]:
         await self.calls.commit(lambda state: delivering(state, answer_has_ended=False))
-        return self.take_unsent()
+        return await self.take_unsent()
 
     def confirm_receipt(self) -> None:
         """Record that the program has received every message that it was sent."""
+        if self.is_copy:
+            self.is_copy = False
+            self.record_session()
         if self.run.own.told != self.told:
             self.run.report(e.EngineNoted({"told": self.told}))
 
@@ -151,9 +172,13 @@ class Talk(ABC):
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")
 
+    def _media_in(self, entry: Entry) -> list[str]:
+        files = entry.message.content.files if entry.kind == "user" else ()
+        return [it.file for it in files if it.media_type in self.media_types]
+
     async def _monitor(self) -> None:
         run, clock = self.run, time.monotonic
-        self.open()
+        await self.open()
         reading, began, working_at = asyncio.create_task(self._read()), clock(), clock()
         try:
             while not reading.done():
@@ -218,6 +243,17 @@ class Talk(ABC):
                 with suppress(KeyError, TypeError, AttributeError):  # skip a message of an unknown shape
                     await self.handle(message, len(line))
                 await self.calls.commit()
+
+
+def _to_act_on(entries: Sequence[Entry]) -> list[Content]:
+    """The program takes all that it is sent for its prompt, so a message that was cancelled unsent is left out."""
+    found: list[Entry] = []
+    for entry in entries:
+        if entry.kind == "note" and entry.message.text == WAS_CANCELLED and found and found[-1].kind == "user":
+            found.pop()
+        elif entry.kind in ("user", "note"):
+            found.append(entry)
+    return [entry.message.content for entry in found]
 
 
 def failure(text: str) -> TaskFailed:
