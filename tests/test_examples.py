@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -93,3 +94,19 @@ def test_pydantic_ai_agent(perdure):
     example(perdure, "pydantic_ai_agent.py", Call("send_mail", to="a@example.com"), Call("final_result", mails=1))
     perdure("approve", task := perdure.json("run", "go", status=4)["id"])
     assert perdure.json("attach", task)["result"] == {"mails": 1} and perdure.ledger("outbox.txt") == ["a@example.com"]
+
+
+def test_the_support_desk_passes_its_own_tests(perdure):
+    folder = shutil.copytree(ROOT / "examples/support_desk", perdure.folder / "desk")
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=folder, env=perdure.env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_support_desk_runs_with_no_key_and_with_a_hosted_model(perdure):
+    paid = "The bank has paid: [('north', '7', 6400)]"
+    assert script(perdure, "support_desk/desk.py").stdout.splitlines()[-1] == paid and not perdure.model.requests
+    example(perdure, "")
+    perdure.model.script(*[Call("refund", order="7"), '{"reply": "Sorry.", "is_refunded": true}'] * 2)
+    lines = script(perdure, "support_desk/desk.py").stdout.splitlines()
+    assert lines == ["Approved: Run refund?", "Ticket 31: Sorry.", "Ticket 32: Sorry.", paid]
+    assert "data:image/png" in perdure.model.requests[0].text
