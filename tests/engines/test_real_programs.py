@@ -249,11 +249,15 @@ def test_a_file_that_the_provider_refuses_fails_no_later_message(perdure, desk, 
     assert request.text.count("the teapot") == 1 and "1.png" in request.text and has(request, png(2))
 
 
-def test_a_steering_message_brings_its_image_in_mid_turn(perdure, desk):
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_steering_message_s_image_is_shown_after_the_answer_and_spoils_no_session(perdure, desk, is_refused):
     wait = "echo ran >> ledger; while [ -e hold ]; do sleep 0.05; done"
-    perdure.model.script(perdure.command(wait), perdure.command("touch b"), "done", "asked again")
+    replies = iter([perdure.command(wait), perdure.command("touch b")])
+    seen = Refuses(400, "invalid_request_error", "no") if is_refused else "seen"
+    perdure.model.answer = lambda it: seen if has(it, png(1)) else next(replies, "done")
     with perdure.holding():
         _, task = perdure.worker(), desk("go")
         until(perdure.ledger)
         task.send("heron", steer=True, files=[png(1)])
-    assert task.result() == "done" and has(perdure.model.requests[-1], png(1))
+    assert (task.wait()["result"], desk("and now?").result()) == ((None, "done") if is_refused else ("seen", "seen"))
+    assert perdure.model.requests[-1].text.count("heron") == 1

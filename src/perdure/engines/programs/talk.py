@@ -61,10 +61,9 @@ class Talk(ABC):
         # If the program never confirmed a message, its session may not exist and has done nothing: start a new one.
         self.session: str | None = run.own.session if run.own.told else None
         self.told: int = run.own.told
-        # A follow-up works on a copy of the session. So does a message with images, which stay in the session even if
-        # the provider refuses them. The copy takes the session's place only when the model has replied.
-        has_media = any(self._media_in(entry) for entry in run.task.conversation.entries[self.told :])
-        self.is_copy = self.session is not None and (run.own.owner != run.task.id or has_media)
+        # A follow-up works on a copy of the session. So does a message with images or PDFs, which stay in a session
+        # even if the provider refuses them. The copy takes the session's place only when the model has replied.
+        self.is_copy = self.session is not None and (run.own.owner != run.task.id or bool(self._unsent_media()))
         self._has_spoken = False
         self._input_closed_at = math.inf
         self._spawned: set[asyncio.Task[None]] = set()
@@ -141,12 +140,8 @@ class Talk(ABC):
 
     async def take_unsent(self) -> list[str | File]:
         """The user messages and notes that the program has not been sent yet. They count as sent from now on."""
-        task = self.run.task
-        entries = task.conversation.entries
+        entries, media = self.run.task.conversation.entries, self._unsent_media()
         fresh, self.told = entries[self.told :], len(entries)
-        # Those of earlier tasks go by name: a file that the provider refused may be why they were never answered.
-        own = [entry for entry in entries if entry.kind == "user"][task.steps.read :]
-        media = {file for entry in fresh if any(entry is it for it in own) for file in self._media_in(entry)}
         parts: list[str | File] = []
         for content in _to_act_on(fresh):
             opened = await self.run.opened(content, media) if content.has_files else content
@@ -156,7 +151,7 @@ class Talk(ABC):
 
     async def take_steering(self) -> list[str | File]:
         await self.calls.commit(lambda state: delivering(state, answer_has_ended=False))
-        return await self.take_unsent()
+        return [] if self._unsent_media() else await self.take_unsent()  # those wait for a process with a copy
 
     def confirm_receipt(self) -> None:
         """Record that the program has received every message that it was sent."""
@@ -172,9 +167,12 @@ class Talk(ABC):
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")
 
-    def _media_in(self, entry: Entry) -> list[str]:
-        files = entry.message.content.files if entry.kind == "user" else ()
-        return [it.file for it in files if it.media_type in self.media_types]
+    def _unsent_media(self) -> set[str]:
+        """Those of earlier tasks do not count: a file that the provider refused may be why they had no reply."""
+        task = self.run.task
+        said = [(place, it.message) for place, it in enumerate(task.conversation.entries) if it.kind == "user"]
+        files = [file for place, it in said[task.steps.read :] if place >= self.told for file in it.content.files]
+        return {it.file for it in files if it.media_type in self.media_types}
 
     async def _monitor(self) -> None:
         run, clock = self.run, time.monotonic
