@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from perdure import NOT_HAPPENED, Agent, ConfigError, File, Runtime, WaitFor
+from perdure import NOT_HAPPENED, Agent, ConfigError, File, Runtime, WaitFor, tool
 from perdure.engines import PydanticAI
 from perdure.engines.frameworks import pydantic_hooks
 from perdure.runtime.port import REPEATED
@@ -129,6 +129,19 @@ async def test_an_effect_happens_once_over_tasks(sqlite, model, theirs, ledger, 
             model.script(Call("pay", order="7", cents=cents), "done")
             task = await (await runtime.submit("a", "pay", context={"shop": shop})).wait()
     assert ledger == paid and task["operations"][1]["same_as"] and "paid 5" in said(model)[-1][1]
+
+
+@pytest.mark.parametrize("once_per", [("order", "cents"), lambda order, cents: (order, cents)])
+async def test_a_key_is_the_same_however_it_is_spelled_and_for_any_engine(sqlite, model, theirs, ledger, once_per):
+    @tool(once_per=("order", "cents"))
+    def pay(order: str, cents: int) -> None:
+        ledger.append("again")
+
+    for spelling in ({"cents": 1}, {"cents": "1"}, {}):
+        model.script(Call("pay", order="7", **spelling), "done")
+        assert calls(await run(wrapped(theirs, {"pay": {"once_per": once_per}}), sqlite)) == ["SUCCEEDED"]
+    task = await run(scripted(Call("pay", order="7", cents=1), "done", tools=[pay]), sqlite)
+    assert (ledger, calls(task)) == (["7"], ["SUCCEEDED"])
 
 
 def test_a_once_per_that_names_no_argument_is_refused_at_once(theirs):

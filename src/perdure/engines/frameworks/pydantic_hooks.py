@@ -29,8 +29,10 @@ from perdure.engines.frameworks.history import History
 from perdure.engines.frameworks.pydantic_files import Files, without_bytes
 from perdure.engines.replayed import as_result
 from perdure.runtime.port import ATTEMPTS, REPEATED, BuiltInRun, OneAtATime, PassingFailure, as_json, is_same_call
+from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.once import EffectKey
+from perdure.tools.signature import hook
 from perdure.tools.tool import BadArguments, Tool, expect_wait
 
 _WANTS_APPROVAL, _WANTS_RETRY = "Not executed: it asks for approval first.", "Try again: "
@@ -75,6 +77,8 @@ class _Journaled(AbstractCapability[Any]):
 
         options = {**self._tools.get(tool_def.name, {}), **({"approval": True} if ctx.tool_call_approved else {})}
         schema = {"properties": tool_def.parameters_json_schema.get("properties", {})}
+        if (once_per := options.get("once_per")) is not None:
+            options["once_per"] = _on_validated(tool_def.name, once_per, schema, call.args_as_dict() | args)
         try:
             return without_bytes(await self._call(tool_def.name, schema, call.args_as_dict(), execute, options))
         except ToolError as error:
@@ -116,10 +120,10 @@ class _Journaled(AbstractCapability[Any]):
 
         # The agent's own timeouts apply. A sync tool's thread cannot be stopped, so only a read may be abandoned.
         options = {"timeout": "24h", **options}
-        hook = options.pop("reconcile", None)
+        reconciler = options.pop("reconcile", None)
         tool = Tool.from_schema(name, "", schema, attempt, stoppable=options.get("effect") == "read", **options)
-        if hook is not None:
-            tool.reconcile(hook)
+        if reconciler is not None:
+            tool.reconcile(reconciler)
         if name in self._waiting:
             expect_wait(tool)
         try:
@@ -214,6 +218,18 @@ def check_once_per(agent: AbstractAgent[Any, Any], tools: Mapping[str, Mapping[s
     for name, tool in _listed_tools(agent):
         if (once_per := tools.get(name, {}).get("once_per")) is not None:
             EffectKey(name, once_per, tool.function_schema.json_schema.get("properties", {}))
+
+
+def _on_validated(tool: str, once_per: Any, schema: Json, values: Json) -> Callable[[ToolContext], object]:
+    """A key must come from what the tool gets. From what the model wrote, 7 and "7" would be two effects."""
+
+    def key(ctx: ToolContext) -> object:
+        if callable(once_per):
+            return hook(once_per, f"The once_per of tool {tool}", schema["properties"])(values, ctx)
+        return [values.get(name) for name in ([once_per] if isinstance(once_per, str) else once_per)]
+
+    EffectKey(tool, once_per, schema["properties"])  # it refuses a wrong one
+    return key
 
 
 def _check_names(agent: AbstractAgent[Any, Any], tools: Mapping[str, object]) -> None:
