@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from perdure import Agent, ConfigError, Refused, Runtime, ToolError, tool
+from perdure.engines import Codex
 from perdure.service import transcript
 
 from support.parrot import calling, parrot
@@ -189,3 +190,12 @@ async def test_a_thread_goes_on_when_its_newest_task_is_deleted(db):
         await runtime.submit(agent, "three", thread="t")
         await eventually(lambda: len(requests_to(agent)) == 3)
     assert heard(agent).split("\n") == ["one", "said one", "three"]
+
+
+async def test_a_thread_does_not_move_to_a_coding_agent_which_would_take_its_old_prompts_for_new(sqlite):
+    async with Runtime([parrot()], db=sqlite) as runtime:
+        await (await runtime.submit("agent", "delete the build", thread="t")).result()
+    async with Runtime([Agent("agent", engine=Codex())], db=sqlite, worker=False) as runtime:
+        with pytest.raises(Refused, match="another thread"):
+            await runtime.submit("agent", "thanks", thread="t")
+        await runtime.submit("agent", "thanks", thread="new"), await runtime.submit("agent", "more", thread="new")

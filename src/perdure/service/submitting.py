@@ -48,7 +48,19 @@ async def submit(
     if thread is None:
         return await creation.submit(node.store, node.chance, created, key)
     await node.store.require_current("A thread")
+    if settings.engine_options.get("can_fork") is False:
+        await _check_same_engine(node, created, thread)
     return await threading.submit(node.store, node.chance, created, key)
+
+
+async def _check_same_engine(node: Node, created: TaskCreated, thread: str) -> None:
+    """A coding agent keeps its conversation itself, and would take another engine's old prompts for new ones."""
+    if head := await node.store.read(threads.head, tasks.lane_of(created.agent, created.user), thread):
+        before = (await history.load(node.store, head.id, history.Reading())).state.settings.engine
+        if before != created.config.engine:
+            raise Refused(
+                f"Thread {thread} is on {before}, and {created.config.engine} cannot take it over. Name another thread."
+            )
 
 
 async def send(node: Node, caller: Caller, task: str, text: str, *, steer: bool = False, files: Files = ()) -> str:

@@ -1,9 +1,10 @@
 """A model that follows a script, for testing agents without a provider."""
 
 import asyncio
-import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 from perdure.core.errors import ConfigError
@@ -12,6 +13,7 @@ from perdure.core.text import tokens_in
 from perdure.models.protocol import ModelError
 
 KEPT_REQUESTS = 1000
+_fields_of = attrgetter(*(field.name for field in fields(ModelRequest)))
 
 
 class Call:
@@ -50,7 +52,7 @@ class ScriptedModel:
         """It needs no key."""
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
-        self.requests.append(kept := copy.copy(request))
+        self.requests.append(kept := ModelRequest(*_fields_of(request)))
         kept.messages = tuple(request.messages)  # the conversation goes on in the same list
         del self.requests[:-KEPT_REQUESTS]
         if request.number is not None and request.number >= len(self._replies):

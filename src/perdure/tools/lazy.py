@@ -15,6 +15,7 @@ MAX_ITEMS = 1_000_000
 
 # Not every iterator: reading a file or a cursor may fail although the tool has done its work.
 _GENERATORS = (GeneratorType, map, filter)
+_PLAIN = frozenset({str, dict, list, int, bool, type(None)})  # nearly every result, which is spared the checks
 
 
 class Yielded(list[Any]):
@@ -54,7 +55,7 @@ def refuse_if_undone(part: object) -> None:
 
 
 def _needs_loop(value: object) -> bool:
-    return (
+    return type(value) not in _PLAIN and (
         inspect.isawaitable(value)
         or isinstance(value, (Future, AsyncGeneratorType))
         or inspect.isasyncgen(_generator_in(value))
@@ -62,6 +63,8 @@ def _needs_loop(value: object) -> bool:
 
 
 def _without_loop(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, _GENERATORS):
         _check_length(items := Yielded(islice(value, MAX_ITEMS + 1)))
         return items
