@@ -52,6 +52,7 @@ chaos: .venv/.installed-dev
 	PERDURE_TEST_ALL=1 PERDURE_CHAOS_KILLS=500 $(BIN)/pytest -q -s tests/fleet/test_chaos.py
 
 bench: .venv/.installed-dev .venv-release-1/.installed .venv-peers/.installed
+	@$(BIN)/python -m compileall -q src  # as pip did for the others
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(PARTS)
 
 .venv-peers/.installed: benchmarks/peers.txt

@@ -1,7 +1,7 @@
 """A model for conversations: it makes the calls that the latest message spells in JSON, or else repeats it."""
 
-import re
 import json
+import re
 from dataclasses import replace
 
 from perdure import Agent

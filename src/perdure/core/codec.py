@@ -12,7 +12,7 @@ import msgspec
 from perdure.core import format_1, scrubbing, secrets
 from perdure.core.content import from_stored, to_stored
 from perdure.core.errors import ConfigError
-from perdure.core.events import Event
+from perdure.core.events import Event, ToolCallFinished, ToolCallStarted
 
 EVENT_VERSION = 2
 MAX_NESTING = 200  # far below where a parser's stack ends, so that what one process wrote every other can read
@@ -25,6 +25,7 @@ _ANY_EVENT: Any = reduce(or_, _KINDS)
 _encode = msgspec.json.Encoder(enc_hook=to_stored).encode
 _decode: Callable[[bytes], Event] = msgspec.json.Decoder(_ANY_EVENT, dec_hook=from_stored).decode
 _NOT_A_BRACKET = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[^"\[\]{}]++')
+_FLAT = (ToolCallStarted, ToolCallFinished)  # frequent and often long, but they hold JSON only as text
 _FAILURES = (msgspec.MsgspecError, KeyError, TypeError, ValueError, OverflowError, RecursionError)
 
 
@@ -55,7 +56,8 @@ def storable(event: Event, version: int = EVENT_VERSION) -> tuple[Event, bytes]:
                 data = _encode(scrubbing.scrubbed(event))
         except UnicodeEncodeError:
             data = _encode(scrubbing.scrubbed(event))
-        check_nesting(data)
+        if type(event) not in _FLAT:
+            check_nesting(data)
         return _decode(data), data
     except _FAILURES as error:
         raise BadEvent(f"Its `{event.__struct_config__.tag}` event cannot be stored: {error}.") from error

@@ -22,7 +22,7 @@ TITLE_CHARACTERS = 80
 WAS_CANCELLED = "[CANCELLED] A person cancelled the work on the message above. Go on with it only if you are asked to."
 
 # The events of an ordinary turn, which change neither what the task waits for nor its outline.
-_OF_A_TURN = (e.ModelReplied, e.ToolCallStarted, e.ToolCallFinished)
+_OF_A_TURN = frozenset({e.ModelReplied, e.ToolCallStarted, e.ToolCallFinished})
 
 
 def begin(
@@ -83,7 +83,7 @@ def apply(state: State, event: e.Event, at: float) -> None:
             waits.move(event.to, _before_start(state, at))
         lifecycle.apply(event)
         journal.apply(event, at)
-        if isinstance(event, _OF_A_TURN):
+        if type(event) in _OF_A_TURN:
             if work is not None:
                 _apply_turn(work, event, journal)
         else:
@@ -97,9 +97,9 @@ def apply(state: State, event: e.Event, at: float) -> None:
 
 
 def _apply_turn(work: Work, event: e.Event, journal: Journal) -> None:
-    if isinstance(event, e.ModelReplied):
+    if type(event) is e.ModelReplied:
         work.conversation.add_turn(event)
-    elif isinstance(event, e.ToolCallFinished) and not event.late:
+    elif type(event) is e.ToolCallFinished and not event.late:
         _pass_result_on(work, journal.operations[event.operation])
         if event.output.has_files:
             work.conversation.note_files(event.output)

@@ -105,9 +105,9 @@ class Journal(Struct, omit_defaults=True):
         return Journal(self.operations, self.total, self.total, doubts=self.doubts, turns=self.turns)
 
     def apply(self, event: e.Event, at: float) -> None:
-        if isinstance(event, e.ToolCallFinished):
+        if type(event) is e.ToolCallFinished:
             self._finished(event, at)
-        elif isinstance(event, e.ToolCallStarted):
+        elif type(event) is e.ToolCallStarted:
             operation = self.operations[event.operation]
             operation.effect, operation.effect_key = event.effect, event.effect_key or operation.effect_key
             operation.interruption = operation.wait = None
@@ -115,7 +115,7 @@ class Journal(Struct, omit_defaults=True):
             operation.started_at, operation.finished_at = at, None
             operation.attempts += 1
             self._set(operation, Outcome.RUNNING)
-        elif isinstance(event, e.ModelReplied):
+        elif type(event) is e.ModelReplied:
             self.turns += 1
             self.replies += 1
             self.usage += event.usage

@@ -41,21 +41,21 @@ class Lifecycle(Struct, omit_defaults=True):
             self.pause_requested = False
 
     def apply(self, event: e.Event) -> None:
-        if isinstance(event, e.ModelReplied):
+        if type(event) is e.ModelReplied:
             self.crashes = self.automatic_retries = 0
-        elif isinstance(event, e.ToolCallFinished):
+        elif type(event) is e.ToolCallFinished:
             if event.outcome is not e.Outcome.UNKNOWN and not event.late:
                 self.crashes = 0
-        elif isinstance(event, e.PauseRequested):
+        elif type(event) is e.PauseRequested:
             self.pause_requested, self.paused_by = True, event.by
-        elif isinstance(event, e.Completed):
+        elif type(event) is e.Completed:
             self.result = event.result
-        elif isinstance(event, e.Failed):
+        elif type(event) is e.Failed:
             self.failure = event
-        elif isinstance(event, e.Recovered):
+        elif type(event) is e.Recovered:
             self.recoveries += 1
             self.crashes += 1
-        elif isinstance(event, e.RetryStarted):
+        elif type(event) is e.RetryStarted:
             self._retry(event)
 
     def begin_clock(self, at: float) -> None:

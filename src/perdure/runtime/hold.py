@@ -7,12 +7,13 @@ engine, and records what its activities were waiting for. So one step that waits
 
 import asyncio
 import copy
+import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
@@ -35,6 +36,7 @@ T = TypeVar("T")
 # Passes of the event loop within which code reacts to a result, even through several layers of `gather`.
 SETTLING_PASSES = 24
 
+_path = lru_cache(maxsize=64)(Path)
 _current: ContextVar["Activity | None"] = ContextVar("perdure_activity", default=None)
 
 
@@ -110,7 +112,7 @@ class Hold:
         self.is_halted = False  # nothing more may start in it
         self.failure: BaseException | None = None  # why, if that fails the task
         self.is_unwinding = False  # it has been cancelled
-        self.folder = Path(self.state.settings.folder or ".").absolute()
+        self.folder = _path(self.state.settings.folder or os.getcwd())
         self._tools: dict[str, Tool] | None = None
 
     @property

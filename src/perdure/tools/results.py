@@ -35,6 +35,8 @@ NOT_HAPPENED = NotHappened.NOT_HAPPENED
 
 
 def render(value: object) -> Content:
+    if type(value) is str:
+        return Content(value)
     if isinstance(value, Content):
         return value
     parts = list(value) if isinstance(value, list | tuple) else [value]

@@ -229,7 +229,8 @@ def _start(
         try:
             return await call(arguments.fresh_values(), ctx)
         finally:
-            await end_commands(ctx)
+            if ctx._commands:
+                await end_commands(ctx)
 
     if is_async:
         return on_loop(call_and_clear_up, finish)

@@ -37,10 +37,11 @@ def _circle(task: State, polling: Collection[str]) -> str | None:
         return None
     if loop.failed_turns == FAILED_TURNS - 1 and _has_failed(task, polling):
         return f"every call has failed in {FAILED_TURNS} turns in a row"
-    calls = [it for turn in turns for it in turn.calls.values() if it.tool not in polling][-WINDOW:]
-    if len({it.result for it in calls}) < len(calls) and (repeat := _repeat(calls)):
-        return repeat
-    if len(turns) >= REPEATS and turns[-1].text.strip() and len({turn.text.strip() for turn in turns[-REPEATS:]}) == 1:
+    if len(set(loop.checksums)) < len(loop.checksums):  # every repeat has equal results
+        calls = [it for turn in turns for it in turn.calls.values() if it.tool not in polling][-WINDOW:]
+        if repeat := _repeat(calls):
+            return repeat
+    if turns[-1].text.strip() and len(turns) >= REPEATS and len({turn.text.strip() for turn in turns[-REPEATS:]}) == 1:
         earlier = [_identity(it) for turn in turns[: 1 - REPEATS] for it in turn.calls.values()]
         later = [it for turn in turns[1 - REPEATS :] for it in turn.calls.values()]
         if all(it.tool not in polling and _identity(it) in earlier for it in later):

@@ -33,20 +33,27 @@ _SUMMARISE = (
 _log = logging.getLogger("perdure.task")
 
 
+def is_due(task: State, fixed: int) -> bool:
+    conversation = task.conversation
+    return _corrected(task, conversation.tokens + fixed) >= conversation.window * THRESHOLD
+
+
 async def make_room(run: BuiltInRun[LoopState], fixed: int, *, has_overflowed: bool) -> None:
     """`fixed` is the estimate for the instructions and tools."""
     task = run.task
     conversation, limit = task.conversation, task.settings.max_context_tokens
     before = _corrected(task, conversation.tokens + fixed)
-    if before < conversation.window * THRESHOLD and not has_overflowed:
-        return
     window = max(min(conversation.window, before) * 3 // 4, MIN_WINDOW) if has_overflowed else conversation.window
     note, anchor = task_state(task), max(conversation.turns - KEPT_TURNS + 1, 1)
     old = [entry for entry in conversation.entries if entry.turn < anchor and entry.kind not in ("user", "state")]
     count = sum(entry.kind == "turn" for entry in old)
 
+    sizes: list[tuple[ContextCompressed, int]] = []
+
     def size(event: ContextCompressed) -> int:
-        return _corrected(task, conversation.compressed(event, note).tokens + fixed)
+        if not sizes or sizes[-1][0] is not event:
+            sizes.append((event, _corrected(task, conversation.compressed(event, note).tokens + fixed)))
+        return sizes[-1][1]
 
     event = ContextCompressed("trim", anchor, count, window=window if has_overflowed else None)
     if old and size(event) > window * ENOUGH:

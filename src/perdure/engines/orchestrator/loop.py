@@ -27,7 +27,8 @@ class Orchestrator:
     async def run(self, run: BuiltInRun[LoopState]) -> Any:
         offers = Offers(run, await run.tools())
         while True:
-            await run.wait_for_people()
+            if run.task.waits.open_requests:
+                await run.wait_for_people()
             if run.task.journal.open:
                 await run_batch(run, offers.at(run.task))
             await run.decide(partial(_between_turns, run.now(), offers))
@@ -58,8 +59,11 @@ def _between_turns(now: float, offers: Offers, task: State) -> Iterator[Event]:
 
 async def _take_turn(run: BuiltInRun[LoopState], offers: Offers) -> None:
     for overflows in range(MAX_OVERFLOWS + 1):
-        await compaction.make_room(run, offers.at(run.task).tokens, has_overflowed=overflows > 0)
-        offer, conversation = offers.at(run.task), run.task.conversation
+        offer = offers.at(run.task)
+        if overflows or compaction.is_due(run.task, offer.tokens):
+            await compaction.make_room(run, offer.tokens, has_overflowed=overflows > 0)
+            offer = offers.at(run.task)
+        conversation = run.task.conversation
         request = run.request(
             offer.instructions, conversation.messages, offer.specs, conversation.tokens + offer.tokens
         )

@@ -40,18 +40,14 @@ class Offers:
         if agents := run.delegates():
             tools = {**tools, DELEGATE: _delegation(agents)}
         self._tools = tools
-        self._made: dict[tuple[Action, ...], Offer] = {}
+        self._made: dict[object, Offer] = {}
 
     def at(self, task: State) -> Offer:
-        actions = (
-            *([ask_user] if task.settings.ask_user else []),
-            *([read_result] if task.conversation.has_cuts else []),
-            *([sleep] if task.settings.sleep else []),
-            *plans.actions_at(task),
-        )
-        if actions not in self._made:
-            self._made[actions] = Offer(task, self._tools, actions)
-        return self._made[actions]
+        key = (has_cuts := task.conversation.has_cuts, *(staged := plans.actions_at(task)))
+        if key not in self._made:
+            own = {ask_user: task.settings.ask_user, read_result: has_cuts, sleep: task.settings.sleep}
+            self._made[key] = Offer(task, self._tools, (*filter(own.get, own), *staged))
+        return self._made[key]
 
 
 def _delegation(agents: Mapping[str, str]) -> Tool:

@@ -61,12 +61,13 @@ async def report_unmet(call: ActionCall, criteria: list[str]) -> str:
 
 
 ACTIONS = (propose_plan, propose_spec, give_up_step, report_unmet)
+_OF_STAGE = {"step": [give_up_step], "check": [report_unmet]}
 
 
 def actions_at(task: State) -> list[Action]:
     if is_drafting(task):
         return [proposer(task)]
-    return {"step": [give_up_step], "check": [report_unmet]}.get(loop_of(task).stage, [])
+    return _OF_STAGE.get(loop_of(task).stage, [])
 
 
 def proposer(task: State) -> Action:

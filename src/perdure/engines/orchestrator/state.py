@@ -46,6 +46,7 @@ class LoopState(EngineState):
     way_out: e.Decision | None = None  # what was decided on it
 
     recent_turns: list[RecentTurn] = []  # since the last note about a loop
+    checksums: list[int] = []  # of the results of those turns, to tell quickly that none is a repeat
     loop_notes: int = 0
     failed_turns: int = 0  # in a row, before the latest
 
@@ -53,20 +54,25 @@ class LoopState(EngineState):
         return type(self)()
 
     def _apply(self, event: e.Event, task: State) -> None:
-        if isinstance(event, e.ModelReplied):
+        if type(event) is e.ModelReplied:
             self._replied(event, task)
-        elif isinstance(event, e.ToolCallFinished):
+        elif type(event) is e.ToolCallFinished:
             if self.recent_turns and event.operation in self.batch and event.output.text != SKIPPED:
                 call, checksum = task.operation(event.operation), zlib.crc32(event.output.text.encode())
                 self.recent_turns[-1].calls[call.id] = MadeCall(call.tool, call.arguments, checksum)
-        elif not isinstance(event, e.ToolCallStarted):
+                self.checksums.append(checksum)
+        elif type(event) is not e.ToolCallStarted:
             self._apply_rare(event, task)
 
     def _replied(self, reply: e.ModelReplied, task: State) -> None:
-        has_failed = self.batch and all(task.operation(it).status is not Outcome.SUCCEEDED for it in self.batch)
+        has_failed = self.batch and Outcome.SUCCEEDED not in [task.journal.operations[it].status for it in self.batch]
         self.failed_turns = self.failed_turns + 1 if has_failed else 0
         self.batch = [call.operation for call in reply.calls]
-        self.recent_turns = [*self.recent_turns[1 - RECENT_TURNS :], RecentTurn(reply.text, {})]
+        self.recent_turns.append(RecentTurn(reply.text, {}))
+        if len(self.recent_turns) > RECENT_TURNS:
+            del self.checksums[: len(self.recent_turns.pop(0).calls)]
+        elif len(self.recent_turns) == 1:
+            self.checksums = []
         self.is_cut_off = reply.finish == "length"
         self.answer = None if reply.calls or self.is_cut_off else reply.text
         self.token_counts = (reply.estimate, reply.usage.input_tokens)

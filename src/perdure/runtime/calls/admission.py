@@ -28,7 +28,8 @@ async def admit(
     if len(hold.state.journal.open) > 1:
         _give_up_orphans(hold, tool, arguments)
     while True:
-        await wait_for_requests(hold, name)
+        if hold.log.state.waits.open_requests:
+            await wait_for_requests(hold, name)
         found: ToolCallFinished | RequestOpened | WaitOpened | None = None
         if effect_key is not None:
             await hold.log.commit()  # the key's row must have what this task has found out

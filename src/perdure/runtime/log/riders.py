@@ -46,9 +46,9 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
 
 def is_plain(event: e.Event, state: State) -> bool:
     """A quick way to tell that an event of an ordinary turn has no riders."""
-    if isinstance(event, e.ToolCallFinished):
+    if type(event) is e.ToolCallFinished:
         return not event.output.has_files and state.journal.operations[event.operation].effect_key is None
-    return isinstance(event, e.ModelReplied) or (isinstance(event, e.ToolCallStarted) and event.effect_key is None)
+    return type(event) is e.ModelReplied or (type(event) is e.ToolCallStarted and event.effect_key is None)
 
 
 def riders_of_import(state: State) -> Iterator[Rider]:
