@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from perdure import NOT_HAPPENED, Agent, ToolContext, tool
+from perdure import NOT_HAPPENED, Agent, ToolContext, WaitFor, tool
 
 
 def effect(line):
@@ -65,8 +65,23 @@ def spin() -> str:
         time.sleep(1)
 
 
-agent = Agent(
-    "clerk",
-    tools=[pay, refund, deploy, echo, sh, spin],
-    **{"model": "openai-chat:m", **json.loads(os.environ.get("AGENT_SETTINGS", "{}"))},
-)
+@tool(once_per="order")
+def ship(order: str, ctx: ToolContext) -> str:
+    """Ship an order."""
+    return effect(f"ship {order} from {ctx.context.get('shop')}")
+
+
+@tool
+def transfer(order: str) -> WaitFor:
+    """Start a transfer, which the bank confirms later."""
+    effect(f"transfer {order}")
+    return WaitFor(f"bank:{order}")
+
+
+settings = {"model": "openai-chat:m", **json.loads(os.environ.get("AGENT_SETTINGS", "{}"))}
+if settings.pop("is_typed", False):
+    settings["output"] = dict[str, int]
+if settings.pop("has_deputy", False):
+    settings["delegates"] = [Agent("deputy", model="openai-chat:deputy", tools=[deploy])]
+
+agent = Agent("clerk", tools=[pay, refund, deploy, echo, sh, spin, ship, transfer], **settings)

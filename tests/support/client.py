@@ -1,5 +1,6 @@
 """A client of the HTTP API, its event streams and its socket."""
 
+import base64
 import json
 from contextlib import contextmanager
 
@@ -7,6 +8,9 @@ import httpx2
 from websockets.sync.client import connect
 
 TOKEN = "admin-token-3b9f0c41d7"
+PNG = base64.b64decode(  # one red pixel
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+)
 
 
 class Client(httpx2.Client):
@@ -35,3 +39,7 @@ class Client(httpx2.Client):
                 it for it in iter(lambda: json.loads(socket.recv(60)), 0) if it["type"] in kinds
             )
             yield socket
+
+
+def upload(name, media_type, data):
+    return {"name": name, "media_type": media_type, "data": base64.b64encode(data).decode()}

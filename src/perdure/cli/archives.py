@@ -1,4 +1,4 @@
-"""The commands that move tasks between stores and files, and delete old ones."""
+"""The commands that move tasks between stores and files, and delete them."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,9 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from perdure.api.runtime import node_of
+from perdure.api.task import Task
+from perdure.cli.bulk import Bulk
 from perdure.cli.controls import report
 from perdure.cli.output import note, say, say_json
-from perdure.cli.program import BAD_USAGE, REFUSED, Id, Options, command
+from perdure.cli.program import BAD_USAGE, REFUSED, Id, Ids, Options, command
 from perdure.core.errors import Refused
 from perdure.core.status import ENDED
 from perdure.service import archiving
@@ -38,6 +40,38 @@ async def import_(options: Options, path: Annotated[str, Argument(metavar="PATH"
         note(str(error))
     note(f"Imported: {len(imported)}. Not imported: {len(errors)}.")
     return 0 if not errors else REFUSED if all(isinstance(error, Refused) for error in errors) else BAD_USAGE
+
+
+@command()
+async def delete(options: Options, id: Ids) -> int:
+    """Delete tasks that have ended, with their logs, files and children."""
+
+    async def id_of(task: Task) -> str:
+        return task.id
+
+    async def remove(task: Task) -> str:
+        await task.delete()
+        return task.id
+
+    async with options.runtime() as runtime:
+        # Not side by side, since a fork in another thread must be gone before the task that it builds on.
+        deleted = await (bulk := Bulk(runtime, remove, outcome=id_of, overlaps=False)).apply(id)
+    if options.json:
+        say_json(deleted)
+    for task in () if options.json else deleted:
+        say(f"Task {task} is deleted.")
+    return bulk.report_errors()
+
+
+@command()
+async def erase(options: Options, user: Annotated[str, Option(help="Whose tasks and schedules to erase.")]) -> None:
+    """Cancel and delete all that a user has stored."""
+    async with options.runtime() as runtime:
+        erased = await runtime.erase(user=user)
+    if options.json:
+        say_json(erased)
+    else:
+        say(f"Tasks erased: {len(erased['tasks'])}. Schedules erased: {len(erased['schedules'])}.")
 
 
 @command(shows="db json retention archive")

@@ -66,26 +66,30 @@ class Attachment:
 
     async def _follow(self) -> None:
         while True:
-            await first(self._show_feed(), following.until(*self._target, is_at_rest), self._until_a_child_asks())
+            await first(self._show_feed(), following.until_at_rest(*self._target), self._until_a_child_asks())
             task = await reading.summary(*self._target)
             await self._show_feed(until=task["seq"])
             self._progress.stop_spinner()
             if task["status"] in ENDED:
                 return
             if not is_at_rest(task):
-                task = next(iter(await self._asking_children()), task)
-            if is_at_rest(task) and not self._is_interactive:
+                task = next(iter(await self._holdups()), task)
+            if task["quarantined"] or (is_at_rest(task) and not self._is_interactive):
                 return
+            has_ended = following.until(*self._target, lambda own: own["status"] in ENDED)
             try:
-                await first(self._prompt(task), self._until_changed(task))
+                await first(self._prompt(task), self._until_changed(task), has_ended)
             except EOFError:
                 return
 
-    async def _asking_children(self) -> list[TaskSummary]:
-        return [task for task in await reading.descendants(*self._target) if task["requests"] and is_at_rest(task)]
+    async def _holdups(self) -> list[TaskSummary]:
+        """Of its children, or of the tasks ahead in its thread, those that need a person. Those that ask come first."""
+        rows = list(filter(reading.needs_a_person, await reading.awaited_by(self._node, self._target[2])))
+        return sorted(await reading.listed(self._node, rows), key=lambda task: not task["requests"])
 
     async def _until_a_child_asks(self) -> None:
-        while not await self._asking_children():
+        """It may ask while its parent still has other work, and so does not wait for it yet."""
+        while not any(task["requests"] for task in await self._holdups()):
             await asyncio.sleep(0.5)
 
     async def _show_feed(self, until: int | None = None) -> None:
@@ -104,6 +108,8 @@ class Attachment:
     async def _prompt(self, task: TaskSummary) -> None:
         if not is_at_rest(task):
             return
+        if task["id"] != self._target[2]:
+            say((_waits_for(task), "yellow"))
         if not task["requests"]:
             say((f"Paused. To go on: {describe.command_line(self._options, 'resume ' + task['id'])}", "yellow"))
             await asyncio.Future()
@@ -155,10 +161,26 @@ class Attachment:
         if task["unknowns"] and state in ENDED:
             way = describe.command_line(self._options, f"show {task['id']}")
             tell((f"Calls whose outcome is still UNKNOWN: {task['unknowns']}. To see them: {way}", "yellow"))
-        for request in [it for each in (task, *await self._asking_children()) for it in each["requests"]]:
-            for line in () if self._is_interactive or self._options.json else describe.request_lines(request):
-                tell(*line)
-            tell(describe.ways_to_settle(self._options, request, len(task["requests"]) > 1))
+        self._report_requests(task)
+        for holdup in await self._holdups():
+            if holdup["requests"] or not is_at_rest(task):  # else it is paused along with this one
+                tell(_waits_for(holdup))
+                self._report_requests(holdup)
+                if not holdup["requests"]:
+                    word = "show" if holdup["quarantined"] else "resume"
+                    tell("  " + describe.command_line(self._options, f"{word} {holdup['id']}"))
         if step := await describe.next_step(self._options, self._runtime, task):
             tell(step)
         return 0 if state == "COMPLETED" else FAILED if state in ENDED else WAITS
+
+    def _report_requests(self, task: TaskSummary) -> None:
+        tell = say if self._is_live else note
+        for request in task["requests"]:
+            for line in () if self._is_interactive or self._options.json else describe.request_lines(request):
+                tell(*line)
+            tell(describe.ways_to_settle(self._options, request, len(task["requests"]) > 1))
+
+
+def _waits_for(holdup: TaskSummary) -> str:
+    why = "needs a person" if holdup["requests"] else "is quarantined" if holdup["quarantined"] else "is paused"
+    return f"It waits for task {holdup['id']}, which {why}."

@@ -1,35 +1,54 @@
 """The commands that change a task from outside. None of them runs it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
 
 from typer import Argument, Option
 
+from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime
 from perdure.api.task import Task
-from perdure.cli import describe
+from perdure.cli import apps, describe
+from perdure.cli.bulk import Bulk
+from perdure.cli.inputs import json_from, text_from
 from perdure.cli.output import local, note, say, say_json, status
-from perdure.cli.program import Id, Options, command, given, text_from
+from perdure.cli.program import Id, Ids, Options, command, given, take
 from perdure.core.errors import ConfigError, StopTimeout
 from perdure.core.shapes import TaskDetails
 
 Request = Annotated[str | None, Option(metavar="R", help="Which request, where the task has several.")]
 Note = Annotated[str | None, Option("--note", help="A reason, which the log keeps.")]
 Text = Annotated[str, Argument(metavar="TEXT", help='The text, or "-" to read standard input.', show_default=False)]
+Files = Annotated[list[str] | None, Option("--file", metavar="PATH", help="A file to go with it; may be repeated.")]
+Refresh = Annotated[bool, Option("--refresh", help="Go on with the agent's current settings. It needs --app.")]
+Control = Callable[[Task], Awaitable[TaskDetails]]
 
 
-def _add_control(control: Callable[[Task], Awaitable[TaskDetails]], help: str) -> None:
-    """Add the command that has the name of this method of Task, and takes only an id."""
-
-    @command(control.__name__, help=help)
-    async def run(options: Options, id: Id) -> None:
-        await _control(options, id, control)
+@command()
+async def pause(options: Options, id: Ids) -> int:
+    """Pause tasks. A running call finishes first."""
+    return await _control_each(options, id, Task.pause, outcome=Task.show)
 
 
-_add_control(Task.pause, "Pause a task. A running call finishes first.")
-_add_control(Task.resume, "Let a paused or interrupted task go on.")
-_add_control(Task.cancel, "Cancel a task, and wait until its work has really stopped.")
-_add_control(Task.retry, "Let a failed task go on from where it was.")
+@command(shows="db json app")
+async def resume(options: Options, id: Ids, refresh: Refresh = False) -> int:
+    """Let paused or interrupted tasks go on."""
+    agents = _current_agents(options) if refresh else ()
+    return await _control_each(options, id, lambda task: task.resume(refresh=refresh), agents, outcome=Task.show)
+
+
+@command()
+async def cancel(options: Options, id: Ids) -> int:
+    """Cancel tasks, and wait until their work has really stopped."""
+    return await _control_each(options, id, Task.cancel, outcome=Task.show)
+
+
+@command(shows="db json app model")
+async def retry(options: Options, id: Ids, refresh: Refresh = False) -> int:
+    """Let failed tasks go on from where they were."""
+    model = take("model")
+    agents = _current_agents(options) if refresh else ()
+    return await _control_each(options, id, lambda task: task.retry(model=model, refresh=refresh), agents)
 
 
 @command()
@@ -38,12 +57,13 @@ async def send(
     id: Id,
     text: Text,
     steer: Annotated[bool, Option("--steer", help="Deliver it at the next turn, not when the answer ends.")] = False,
+    files: Files = None,
 ) -> None:
-    """Send a task a message. If it has ended, start a follow-up."""
+    """Send a task a message. If it has ended, the message goes to the newest of its thread, or starts a follow-up."""
     message = text_from(text)
     async with options.runtime() as runtime:
         task = await runtime.task(id)
-        receiver = await task.send(message, steer=steer)
+        receiver = await task.send(message, steer=steer, files=files or ())
         await report(options, runtime, await receiver.show(), is_new=receiver.id != task.id)
 
 
@@ -94,6 +114,24 @@ async def resolve(
     await _control(options, id, lambda task: task.resolve(happened=happened, note=note, request=request))
 
 
+@command()
+async def signal(
+    options: Options,
+    name: Annotated[str, Argument(metavar="NAME", show_default=False)],
+    value: Annotated[str | None, Argument(metavar="[JSON]", help='Its value, or "-" to read standard input.')] = None,
+) -> None:
+    """Give a value to all that wait for this name, now or within 30 days. A repeat changes nothing."""
+    sent = None if value is None else json_from(text_from(value), "The signal's value")
+    async with options.runtime() as runtime:
+        fired = await runtime.signal(name, sent)
+    if options.json:
+        say_json(fired)
+    else:
+        say(f"Signal {fired['name']} fired at {local(fired['at'])}, with {describe.brief(fired['value'])}.")
+    if fired["value"] != sent:
+        note("A signal fires once, and keeps the value that was first stored.")
+
+
 async def report(options: Options, runtime: Runtime, task: TaskDetails, *, is_new: bool = False) -> None:
     """Print the task that a command has changed, or the id of one that it has made."""
     if options.json:
@@ -108,8 +146,29 @@ async def report(options: Options, runtime: Runtime, task: TaskDetails, *, is_ne
         note(step)
 
 
-async def _control(options: Options, id: str, control: Callable[[Task], Awaitable[TaskDetails]]) -> None:
-    async with options.runtime() as runtime:
+def _current_agents(options: Options) -> list[Agent]:
+    if options.app is None:
+        raise ConfigError("--refresh takes the agent's settings from your app. Pass --app FILE, or set PERDURE_APP.")
+    return apps.agents_of(options)
+
+
+async def _control_each(
+    options: Options, ids: list[str], control: Control, agents: Sequence[Agent] = (), *, outcome: Control | None = None
+) -> int:
+    if len(ids) == 1:
+        await _control(options, ids[0], control, agents)
+        return 0
+    async with options.runtime(agents) as runtime:
+        tasks = await (bulk := Bulk(runtime, control, outcome=outcome)).apply(ids)
+        if options.json:
+            say_json(tasks)
+        for task in () if options.json else tasks:
+            await report(options, runtime, task)
+    return bulk.report_errors()
+
+
+async def _control(options: Options, id: str, control: Control, agents: Sequence[Agent] = ()) -> None:
+    async with options.runtime(agents) as runtime:
         task = runtime.task(id)
         try:
             await report(options, runtime, await control(task))

@@ -10,9 +10,9 @@ from perdure.cli.output import Span, as_text, between, local, say, status, table
 from perdure.cli.program import Options, variable
 from perdure.core.journal import parse_arguments
 from perdure.core.secrets import mask
-from perdure.core.shapes import Operation, Request, TaskDetails, TaskSummary
+from perdure.core.shapes import FileInfo, Operation, Request, TaskDetails, TaskSummary
 from perdure.core.status import ENDED
-from perdure.core.text import one_line
+from perdure.core.text import one_line, shorten
 from perdure.core.transitions import MAX_RETRIES
 
 HEADINGS = {
@@ -30,6 +30,13 @@ _WAYS = {
     "spec": ["approve ID", "reject ID", 'answer ID "changes..."'],
     "unknown_outcome": ["resolve ID --happened", "resolve ID --not-happened"],
 }
+# A wait for a person shows as its request, and one for a time as that time.
+_AWAITED = {
+    "signal": "the signal {}",
+    "effect": "another call of {} with the same effect",
+    "thread": "task {} of its thread",
+    "children": "its child {}",
+}
 
 
 def command_line(options: Options, words: str) -> str:
@@ -44,6 +51,27 @@ def call(tool: str, arguments: str, characters: int = 100) -> str:
     values = parse_arguments(arguments)
     listed = arguments if values is None else ", ".join(f"{name}={_json(value)}" for name, value in values.items())
     return f"{tool}({one_line(mask(listed[: characters * 4]), characters)})"
+
+
+def operation(made: Operation) -> str:
+    same = f" (not run: the same as {made['same_as']})" if made["same_as"] else ""
+    output = f" → {one_line(made['output'], 120)}" if made["output"] else ""
+    return call(made["tool"], made["arguments"]) + same + output
+
+
+def file(info: FileInfo) -> str:
+    return f"{info['name'] or info['id']} ({info['media_type']}, {info['size']:,} bytes)"
+
+
+def brief(value: object) -> str:
+    return shorten(_json(value), 200)
+
+
+def awaited(task: TaskSummary) -> str | None:
+    wait = task["waits_for"]
+    if wait is None or wait["kind"] not in _AWAITED or task["status"] in ENDED:
+        return None
+    return _AWAITED[wait["kind"]].format(wait["name"]) if wait["name"] else f"its {wait['kind']}"
 
 
 def request_lines(request: Request) -> Iterator[Sequence[Span]]:
@@ -112,9 +140,13 @@ def show_task(options: Options, task: TaskDetails) -> None:
             filter(None, [task["agent"], config.get("model") or config.get("engine"), config.get("mode")])
         ),
         "User": task["user"],
+        "Thread": task["thread"] != task["id"] and task["thread"],
+        "Key": task["key"],
+        "Context": task["context"] and brief(task["context"]),
         "Parent": task["parent"],
         "Created": local(task["created_at"]),
         "Took": task["finished_at"] and between(task["created_at"], task["finished_at"]),
+        "Waits for": awaited(task),
         "Wakes": task["wake_at"] and local(task["wake_at"]),
         "Worker": task["worker"],
         "Usage": usage(task),
@@ -122,7 +154,8 @@ def show_task(options: Options, task: TaskDetails) -> None:
         "Retried": task["retries"] and f"{task['retries']}×",
         "Error": task["error"],
     }
-    listed = [*facts.items(), *(("Warning", text) for text in task["warnings"])]
+    listed = [*facts.items(), *(("File", file(each)) for each in task["files"])]
+    listed += [("Warning", text) for text in task["warnings"]]
     for name, value in [*listed, *(("Queued", one_line(each["text"], 200)) for each in task["queued"])]:
         if value:
             say((f"{name:<11}", "dim"), value)
@@ -145,15 +178,14 @@ def show_task(options: Options, task: TaskDetails) -> None:
 def usage(task: TaskSummary) -> str:
     counts = task["usage"]
     cost = f", ${counts['cost_usd']:.4f}" if counts["cost_usd"] else ""
-    return f"{counts['input_tokens']:,} tokens in, {counts['output_tokens']:,} out{cost}"
+    cached = f" ({counts['cached_input_tokens']:,} cached)" if counts["cached_input_tokens"] else ""
+    return f"{counts['input_tokens']:,} tokens in{cached}, {counts['output_tokens']:,} out{cost}"
 
 
-def _operation_row(operation: Operation) -> list[Span]:
-    took = between(operation["started_at"], operation["finished_at"]) if operation["started_at"] else ""
-    output = f" → {one_line(operation['output'], 120)}" if operation["output"] else ""
-    tries = f" ×{operation['attempts']}" if operation["attempts"] > 1 else ""
-    what = call(operation["tool"], operation["arguments"]) + output
-    return [operation["id"].rpartition("-")[2], status(operation["status"]), took + tries, what]
+def _operation_row(made: Operation) -> list[Span]:
+    took = between(made["started_at"], made["finished_at"]) if made["started_at"] else ""
+    tries = f" ×{made['attempts']}" if made["attempts"] > 1 else ""
+    return [made["id"].rpartition("-")[2], status(made["status"]), took + tries, operation(made)]
 
 
 def _json(value: object) -> str:

@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, int | None]])
 FAILED, BAD_USAGE, REFUSED, WAITS, NOT_YET, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The task's id, or its beginning.", show_default=False)]
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Tasks' ids, or their beginnings.", show_default=False)]
 
 program = typer.Typer(
     help="Runs LLM agent tasks that outlive their process. To see one survive kill -9: perdure demo",
@@ -45,7 +46,7 @@ class Options:
     app: str | None = _option(
         "A Python file or module whose top-level Agents are used. [PERDURE_APP, or the built-in agent]"
     )
-    model: str | None = _option("PROVIDER:NAME, for the built-in agent or a fork. [PERDURE_MODEL]")
+    model: str | None = _option("PROVIDER:NAME, for the built-in agent, a fork or a retry. [PERDURE_MODEL]")
     engine: str | None = _option("claude-code or codex, for the built-in agent. [PERDURE_ENGINE]")
     mcp: str | None = _option("An mcpServers JSON file, whose tools the built-in agent gets. [PERDURE_MCP]")
     heartbeat: str | None = _option("Seconds between a worker's heartbeats. [PERDURE_HEARTBEAT, or 10]")
@@ -90,14 +91,19 @@ def given(name: str) -> str | None:
     return _given.get(name)
 
 
+def take(name: str) -> str | None:
+    """As `given`, for a command that has its own use for the setting, so that nothing else takes it as typed."""
+    value: str | None = _given.pop(name, None)
+    return value
+
+
 def variable(name: str) -> str:
     """A setting as the environment gives it, or else the empty string."""
     return os.environ.get(f"PERDURE_{name.upper()}", "").strip()
 
 
-def text_from(argument: str) -> str:
-    """The argument or, for "-", standard input."""
-    return sys.stdin.buffer.read().decode("utf-8-sig", "replace") if argument == "-" else argument
+def exit_status(error: PerdureError) -> int:
+    return NOT_YET if isinstance(error, StopTimeout) else REFUSED if isinstance(error, Refused) else BAD_USAGE
 
 
 def _run(function: Callable[..., Any], options: Options, values: dict[str, Any], log_level: str) -> int:
@@ -108,7 +114,7 @@ def _run(function: Callable[..., Any], options: Options, values: dict[str, Any],
         return status or 0
     except PerdureError as error:
         output.note(str(error))
-        return NOT_YET if isinstance(error, StopTimeout) else REFUSED if isinstance(error, Refused) else BAD_USAGE
+        return exit_status(error)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as in `perdure events ID | head`

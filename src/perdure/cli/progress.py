@@ -105,12 +105,24 @@ class Progress:
         mark, style = _MARKS[event.outcome]
         took = "" if started is None else f"  {duration(at - started)}"
         took = "  (not run again: its hook found it done)" if event.reconciled else took
+        took = f"  (not run: the same as {event.same_as})" if event.same_as else took
         output = one_line(mask(event.output.text[:800]), 70 if event.outcome is e.Outcome.SUCCEEDED else 200)
         return [(f"{mark} ", style), call, (f"{took}  {output}", "dim")]
 
 
 def _remark(event: e.Event) -> str | None:
     match event:
+        case e.TaskCreated(relation="follow_up", parent_seq=None):
+            return f"Waiting: it is queued behind task {event.parent} of its thread."
+        case e.ThreadJoined():
+            return "The tasks before it in its thread have ended."
+        case e.SettingsChanged():
+            return f"Its settings were changed{f' by {event.by}' if event.by else ''}."
+        case e.OutcomeSettled():
+            by = f", says {event.by}" if event.by else ""
+            return f"Call {event.operation} {'happened' if event.decision == 'happened' else 'did not happen'}{by}."
+        case e.NoteAdded(kind="output"):
+            return "The answer does not fit the output type, and the model was told why."
         case e.Recovered():
             return "Its worker was lost; recovering."
         case e.RetryStarted():

@@ -4,37 +4,57 @@ import json
 from collections import Counter
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from perdure.api.runtime import node_of
+from perdure.api.runtime import Runtime, node_of
 from perdure.cli import describe
-from perdure.cli.output import Span, between, note, say, say_json, status, table
+from perdure.cli.inputs import context_from
+from perdure.cli.output import Span, between, local, note, say, say_json, status, table
 from perdure.cli.program import Id, Options, command
 from perdure.core.shapes import TaskSummary
 from perdure.core.text import shorten
+from perdure.service import reading
+from perdure.service.authority import local_caller
 
 User = Annotated[str | None, Option(help="Only this user's.")]
+
+PAGE = 1000
 
 
 @command()
 async def ls(
     options: Options,
+    typed: Context,
     statuses: Annotated[
         list[str] | None, Option("--status", help="Only tasks in this status; may be repeated.")
     ] = None,
     agent: Annotated[str | None, Option(help="Only this agent's.")] = None,
     user: User = None,
     search: Annotated[str | None, Option(help="Only those with this in their title.")] = None,
+    thread: Annotated[str | None, Option(help="Only this thread's.")] = None,
+    key: Annotated[str | None, Option(help="Only those submitted with this key.")] = None,
+    context: Annotated[str | None, Option(metavar="JSON", help="Only those whose context has these values.")] = None,
+    since: Annotated[str | None, Option(metavar="TIME", help="Only those submitted since a time, or 2h ago.")] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Only those submitted before a time, or 2h ago.")] = None,
+    unknown: Annotated[bool, Option("--unknown", help="Only those with a call whose outcome is UNKNOWN.")] = False,
+    ids: Annotated[bool, Option("--ids", help="Print only ids: all that match, unless --limit is given.")] = False,
     limit: Annotated[int, Option(help="How many of the newest to list.")] = 100,
 ) -> None:
     """List tasks, the newest first."""
+    only: dict[str, Any] = {"status": statuses or (), "agent": agent, "user": user, "search": search, "thread": thread}
+    only |= {"key": key, "context": context_from(context), "since": since, "until": until, "unknown": unknown or None}
+    # Ids go on to other commands, where a list that was cut short would leave tasks out unseen.
+    is_whole = ids and (source := typed.get_parameter_source("limit")) is not None and source.name == "DEFAULT"
     async with options.runtime() as runtime:
-        tasks = await runtime.tasks(status=statuses or (), agent=agent, user=user, search=search, limit=limit)
+        tasks = [] if is_whole else await runtime.tasks(**only, limit=limit)
+        found = await _every_id(runtime, only) if is_whole else [task["id"] for task in tasks]
         store = node_of(runtime).store.label
     if options.json:
-        say_json(tasks)
-    elif not tasks:
-        note(f"{store} has no {'such ' if statuses or agent or user or search else ''}tasks.")
+        say_json(found if ids else tasks)
+    elif not found:
+        note(f"{store} has no {'such ' if any(only.values()) else ''}tasks.")
+    elif ids:
+        say("\n".join(found))
     else:
         table(["ID", "STATUS", "AGENT", "AGE", "TITLE"], map(_row, tasks))
     if len(tasks) == limit:
@@ -70,7 +90,8 @@ async def events(
                 continue
             rest: dict[str, Any] = dict(event)
             seq, at, kind, state = (rest.pop(name) for name in ("seq", "at", "type", "status"))
-            fields = (f"{name}={shorten(json.dumps(it, ensure_ascii=False), 160)}" for name, it in rest.items() if it)
+            shown = {name: it for name, it in rest.items() if it or (name == "result" and it not in (None, ""))}
+            fields = (f"{name}={shorten(json.dumps(it, ensure_ascii=False), 160)}" for name, it in shown.items())
             say(
                 (f"{seq:>4} {at} ", "dim"),
                 status(state),
@@ -78,6 +99,24 @@ async def events(
                 (f"{kind} ", "bold"),
                 " ".join(fields),
             )
+
+
+@command()
+async def messages(options: Options, id: Id) -> None:
+    """Print the conversation of a task's thread, up to that task."""
+    async with options.runtime() as runtime:
+        found = await runtime.task(id).messages()
+    if options.json:
+        return say_json(found)
+    for number, message in enumerate(found):
+        when = f"  {local(message['at'])}, task {message['task']}"
+        say("\n" if number else "", (message["role"].capitalize(), "bold"), (when, "dim"))
+        for line in message["text"].split("\n") if message["text"] else ():
+            say(f"  {line}")  # indented, so that no text can pass for a heading
+        for call in message["calls"]:
+            say("  ", status(call["status"]), " ", describe.operation(call))
+        for file in message["files"]:
+            say(("  File ", "dim"), describe.file(file))
 
 
 @command()
@@ -96,7 +135,19 @@ async def inbox(options: Options, user: User = None) -> None:
         describe.show_request(options, request, per_task[request["task"]] > 1)
 
 
+async def _every_id(runtime: Runtime, only: dict[str, Any]) -> list[str]:
+    found, cursor = list[str](), None
+    while True:
+        page = await reading.find(node_of(runtime), local_caller(), **only, limit=PAGE, cursor=cursor)
+        found += [task["id"] for task in page["items"]]
+        if (cursor := page["next"]) is None:
+            return found
+
+
 def _row(task: TaskSummary) -> list[Span]:
     state, cause = ("QUARANTINED", f" [{task['error']}]") if task["quarantined"] else (task["status"], "")
     doubt = f"[{task['unknowns']} UNKNOWN] " if task["unknowns"] else ""
-    return [task["id"], status(state), task["agent"], between(task["created_at"]), doubt + task["title"] + cause]
+    wait = f"[waits for {what}] " if (what := describe.awaited(task)) else ""
+    thread = f" [thread {task['thread']}]" if task["thread"] != task["id"] else ""
+    title = doubt + wait + task["title"] + thread + cause
+    return [task["id"], status(state), task["agent"], between(task["created_at"]), title]

@@ -9,8 +9,9 @@ from typer import Argument, Option
 from perdure.api.runtime import Runtime, node_of
 from perdure.cli import apps
 from perdure.cli.attachment import Attachment
-from perdure.cli.controls import report
-from perdure.cli.program import Id, Options, command, text_from
+from perdure.cli.controls import Files, report
+from perdure.cli.inputs import context_from, text_from
+from perdure.cli.program import Id, Options, command
 from perdure.process.waiting import first
 
 Prompt = Annotated[str, Argument(metavar="PROMPT", help='The task, or "-" to read standard input.', show_default=False)]
@@ -18,6 +19,8 @@ AgentName = Annotated[str | None, Option("--agent", help="Which agent, where the
 Mode = Annotated[str | None, Option(help="build, plan, spec or reflect. [the agent's own]")]
 Key = Annotated[str | None, Option(help="The same key gives the same task.")]
 User = Annotated[str | None, Option(help="Whose task it is.")]
+Thread = Annotated[str | None, Option(help="A conversation's name. The task sees those before it, and waits for them.")]
+Context = Annotated[str | None, Option(metavar="JSON", help="An object that tools can read, and the model cannot.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Let the built-in agent write files and run commands unasked.")]
 Concurrency = Annotated[int, Option(help="How many tasks this worker runs at once.")]
 UserConcurrency = Annotated[int | None, Option(help="How many tasks of one user run at once, over all workers.")]
@@ -34,6 +37,9 @@ async def run(
     mode: Mode = None,
     key: Key = None,
     user: User = None,
+    thread: Thread = None,
+    context: Context = None,
+    files: Files = None,
     yes: Yes = False,
 ) -> int:
     """Submit a task, and attach to it. Ctrl-C pauses it."""
@@ -41,9 +47,11 @@ async def run(
     runtime = options.runtime(agents)
     chosen = node_of(runtime).agent(apps.chosen(options, agents, agent))
     chosen.check_keys()
-    text = text_from(prompt)
+    text, values = text_from(prompt), context_from(context)
     async with runtime:
-        task = await runtime.submit(chosen.name, text, key=key, user=user, mode=mode)
+        task = await runtime.submit(
+            chosen.name, text, key=key, user=user, mode=mode, thread=thread, context=values, files=files or ()
+        )
         return await Attachment(options, runtime, task.id, is_own=True).run()
 
 
@@ -55,14 +63,19 @@ async def submit(
     mode: Mode = None,
     key: Key = None,
     user: User = None,
+    thread: Thread = None,
+    context: Context = None,
+    files: Files = None,
     yes: Yes = False,
     at: Annotated[str | None, Option(metavar="TIME", help="When to start: 2h, 09:00 or 2027-03-04T09:00Z.")] = None,
 ) -> None:
     """Store a task for a worker to run, and print its id."""
     agents = apps.agents_of(options, yes=yes)
-    name, text = apps.chosen(options, agents, agent), text_from(prompt)
+    name, text, values = apps.chosen(options, agents, agent), text_from(prompt), context_from(context)
     async with options.runtime(agents) as runtime:
-        task = await runtime.submit(name, text, key=key, user=user, mode=mode, at=at)
+        task = await runtime.submit(
+            name, text, key=key, user=user, mode=mode, at=at, thread=thread, context=values, files=files or ()
+        )
         await report(options, runtime, await task.show(), is_new=True)
 
 

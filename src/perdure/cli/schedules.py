@@ -5,9 +5,10 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from perdure.cli import apps
+from perdure.cli.inputs import context_from, text_from
 from perdure.cli.output import local, note, say, say_json, table
-from perdure.cli.program import Options, command, text_from
-from perdure.cli.running import MAKING, AgentName, Mode, Prompt, User, Yes
+from perdure.cli.program import Options, command
+from perdure.cli.running import MAKING, AgentName, Context, Mode, Prompt, User, Yes
 from perdure.core.shapes import Schedule
 from perdure.core.text import one_line
 
@@ -26,13 +27,16 @@ async def add(
     agent: AgentName = None,
     mode: Mode = None,
     user: User = None,
+    context: Context = None,
     yes: Yes = False,
 ) -> None:
     """Add a schedule, and print its id."""
     agents = apps.agents_of(options, yes=yes)
-    chosen, text = apps.chosen(options, agents, agent), text_from(prompt)
+    chosen, text, values = apps.chosen(options, agents, agent), text_from(prompt), context_from(context)
     async with options.runtime(agents) as runtime:
-        added = await runtime.schedules.add(chosen, text, cron=cron, zone=zone, name=name, user=user, mode=mode)
+        added = await runtime.schedules.add(
+            chosen, text, cron=cron, zone=zone, name=name, user=user, mode=mode, context=values
+        )
         is_served = any(it["alive"] and added["agent"] in it["agents"] for it in await runtime.workers())
     say_json(added) if options.json else say(added["id"])
     note(_next_firing(added) + ("" if is_served else " It fires only while a worker runs: perdure worker"))
