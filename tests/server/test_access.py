@@ -35,7 +35,7 @@ def test_another_user_s_task_is_on_no_route_stream_or_room(fleet):
         schedule = owner.post("/v1/schedules", json={"agent": "clerk", "prompt": "private", "cron": "@yearly"}).json()
         for method, path in routes(server):
             target = schedule["id"] if "schedules" in path else task
-            path, is_own = path.format(id=target, request="r1"), "{id}" not in path
+            path, is_own = path.format(id=target, request="r1", file="f"), "{id}" not in path
             body = BODY.get(path.rpartition("/")[2], {})
             assert Client(server.url, "wrong").request(method, path, json=body).status_code == 401
             response = other.request(method, path, json=body)
@@ -90,8 +90,10 @@ def test_limits_and_bad_requests_are_refused_as_problems(perdure):
     server = perdure.serve("--no-worker")
     client, task = server.client, server.client.submit()
     for response, status, cause in (
-        (client.post("/v1/tasks", content=b" " * 9_000_000), 413, "bytes"),
-        (client.post("/v1/tasks", content=iter([b" " * 9_000_000])), 413, "bytes"),
+        (client.post("/v1/schedules", content=b" " * 9_000_000), 413, "bytes"),
+        (client.post("/v1/schedules", content=iter([b" " * 9_000_000])), 413, "bytes"),
+        (client.post("/v1/tasks", content=b" " * 42_000_000), 413, "bytes"),
+        (client.post("/v1/tasks", content=iter([b" " * 42_000_000])), 413, "bytes"),
         (client.post("/v1/tasks", content=b"[" * 100_000, headers={"content-type": "application/json"}), 422, "body"),
         (client.get("/v1/tasks?cursor=zz"), 422, "cursor"),
         (client.get(f"/v1/tasks/{task}/events?after=9"), 422, "cursor"),

@@ -12,6 +12,7 @@ from perdure.server import problems
 from perdure.server.access import Access
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_UPLOAD_BYTES = 40 * 1024 * 1024  # 20 MiB of files in base64, however JSON escapes that, and their text
 ANSWER_S = 30
 _HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -20,7 +21,7 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-cache, private",
 }
-_TOO_LARGE = f"A body may have {MAX_BODY_BYTES:,} bytes."
+_TAKES_FILES = re.compile(r"/v1/tasks(/[^/]+/messages)?")
 
 
 def cookie_name(connection: HTTPConnection) -> str:
@@ -44,8 +45,7 @@ class Gate:
         async def limited() -> Message:
             nonlocal size
             message = await receive()
-            if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
+            _check_size(scope, size := size + len(message.get("body", b"")))
             return message
 
         async def answering(message: Message) -> None:
@@ -75,5 +75,13 @@ class Gate:
             raise HTTPException(403, "Pages of other origins may not call this server. A proxy must pass Host on.")
         if connection.scope["path"].startswith(("/v1", "/metrics")):
             connection.state.caller = await self._access.identify(secret_of(connection))
-        if int(connection.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
+        _check_size(connection.scope, int(connection.headers.get("content-length", 0)))
+
+
+def _check_size(scope: Scope, size: int) -> None:
+    if size <= MAX_BODY_BYTES:
+        return
+    if scope.get("method") != "POST" or not _TAKES_FILES.fullmatch(scope["path"]):
+        raise HTTPException(413, f"A body may have {MAX_BODY_BYTES:,} bytes.")
+    if size > MAX_UPLOAD_BYTES:
+        raise HTTPException(413, f"This body may have {MAX_UPLOAD_BYTES:,} bytes, for files of 20 MiB in all.")

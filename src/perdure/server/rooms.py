@@ -33,7 +33,7 @@ MAX_MARKDOWN = 100_000  # characters; a longer reply is shown as plain text
 OUTPUT_TOKENS = 5000
 WINDOW = 300  # events that a page gets at first, and for each request for earlier ones
 # Events whose types begin so change parts of a task that its summary lacks, so the page needs a new snapshot.
-_CHANGE_DETAILS = ("plan_confirmed", "step_", "message_", "warning", "retry_started")
+_CHANGE_DETAILS = ("plan_confirmed", "step_", "message_", "warning", "retry_started", "settings_changed")
 # With no raw HTML and no images, nothing that a model writes can run or be fetched.
 _markdown = MarkdownIt("js-default", {"html": False}).disable("image")
 

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Depends, Query, Response
 from starlette.requests import HTTPConnection
 
 from perdure.core.errors import StopTimeout
-from perdure.core.shapes import Check, Page, Request, TaskDetails
-from perdure.server import shapes
+from perdure.core.shapes import Check, Erased, Page, Request, Signal, TaskDetails
+from perdure.server import downloads, shapes
 from perdure.server.access import Access
-from perdure.service import archiving, controlling, fleet, reading, scheduling, submitting
+from perdure.service import archiving, controlling, fleet, reading, scheduling, submitting, transcript
 from perdure.service.authority import Caller
 from perdure.service.node import Node
 
@@ -35,6 +35,7 @@ TheNode = Annotated[Node, Depends(_node)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
+Moment = Annotated[str | None, Query(description="A time of submission, or an age such as 2h.")]
 _NOT_YET: dict[int | str, dict[str, Any]] = {202: {"model": shapes.Task, "description": "Recorded, not yet in effect"}}
 
 
@@ -44,7 +45,7 @@ def reply(value: object, status: int = 200) -> Response:
 
 @router.post("/tasks", status_code=201, response_model=shapes.Task)
 async def submit(body: shapes.Submission, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
-    """The same `key` gives the same task. Only an admin may name another `user`."""
+    """The same `key` gives the same task. Only an admin may name another `user`, or set a `context`."""
     access.count_submission(caller)
     return reply(await reading.show(node, caller, await submitting.submit(node, caller, **dict(body))), 201)
 
@@ -58,12 +59,32 @@ async def tasks(
     user: str | None = None,
     parent: str | None = None,
     search: str | None = None,
+    thread: str | None = None,
+    key: str | None = None,
+    context: Annotated[str | None, Query(description="A JSON object of values to match.")] = None,
+    since: Moment = None,
+    until: Moment = None,
+    unknown: bool | None = None,
     limit: Limit = 50,
     cursor: Cursor = None,
 ) -> Response:
     """The newest first."""
     found = await reading.find(
-        node, caller, status=status, agent=agent, user=user, parent=parent, search=search, limit=limit, cursor=cursor
+        node,
+        caller,
+        status=status,
+        agent=agent,
+        user=user,
+        parent=parent,
+        search=search,
+        thread=thread,
+        key=key,
+        context=None if context is None else shapes.context_in(context),
+        since=since,
+        until=until,
+        unknown=unknown,
+        limit=limit,
+        cursor=cursor,
     )
     return reply(found)
 
@@ -101,10 +122,12 @@ async def check(id: str, node: TheNode, caller: TheCaller) -> Response:
     return reply(await reading.check(node, caller, id))
 
 
-def _add_control(control: Callable[[Node, Caller, str], Awaitable[TaskDetails]], **documented: Any) -> None:
+def _add_stop(control: Callable[[Node, Caller, str], Awaitable[TaskDetails]]) -> None:
     """Add the route that has the control's name. If the task does not stop in time, it answers 202."""
 
-    @router.post(f"/tasks/{{id}}/{control.__name__}", name=control.__name__, response_model=shapes.Task, **documented)
+    @router.post(
+        f"/tasks/{{id}}/{control.__name__}", name=control.__name__, response_model=shapes.Task, responses=_NOT_YET
+    )
     async def route(id: str, node: TheNode, caller: TheCaller) -> Response:
         try:
             return reply(await control(node, caller, id))
@@ -112,17 +135,39 @@ def _add_control(control: Callable[[Node, Caller, str], Awaitable[TaskDetails]],
             return reply({**await reading.show(node, caller, id), "code": timeout.code}, 202)
 
 
-_add_control(controlling.pause, responses=_NOT_YET)
-_add_control(controlling.cancel, responses=_NOT_YET)
-_add_control(controlling.resume)
-_add_control(controlling.retry)
+_add_stop(controlling.pause)
+_add_stop(controlling.cancel)
+
+
+@router.post("/tasks/{id}/resume", response_model=shapes.Task)
+async def resume(id: str, node: TheNode, caller: TheCaller, body: shapes.Resumption | None = None) -> Response:
+    """With `refresh`, the task goes on with its agent's current settings."""
+    return reply(await controlling.resume(node, caller, id, **dict(body or {})))
+
+
+@router.post("/tasks/{id}/retry", response_model=shapes.Task)
+async def retry(id: str, node: TheNode, caller: TheCaller, body: shapes.Retry | None = None) -> Response:
+    """With `refresh`, the task goes on with its agent's current settings. Only an admin may choose another `model`."""
+    return reply(await controlling.retry(node, caller, id, **dict(body or {})))
+
+
+@router.get("/tasks/{id}/messages", response_model=Page[shapes.ThreadMessage])
+async def messages(id: str, node: TheNode, caller: TheCaller, limit: Limit = 50, cursor: Cursor = None) -> Response:
+    """The thread up to this task, the oldest first."""
+    return reply(await transcript.page(node, caller, id, limit=limit, cursor=cursor))
 
 
 @router.post("/tasks/{id}/messages", response_model=shapes.Task)
 async def send(id: str, body: shapes.Message, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
-    """Gives the task that will read it: this one, or a follow-up if this one has completed or was cancelled."""
+    """Gives the task that will read it: this one or, if it has ended, the newest of its thread or a follow-up."""
     access.count_submission(caller)
     return reply(await reading.show(node, caller, await submitting.send(node, caller, id, **dict(body))))
+
+
+@router.get("/tasks/{id}/files/{file}", response_class=Response, responses={200: {"content": {"*/*": {}}}})
+async def download(id: str, file: str, node: TheNode, caller: TheCaller) -> Response:
+    """A file of the task or of an earlier one of its thread, by its id. All but raster images come as downloads."""
+    return downloads.response_with(await reading.file(node, caller, id, file))
 
 
 @router.post("/tasks/{id}/fork", response_model=shapes.Task)
@@ -140,6 +185,18 @@ async def decide(id: str, request: str, body: shapes.Verdict, node: TheNode, cal
     return reply(await controlling.decide(node, caller, id, request, body.decision, body.text))
 
 
+@router.post("/signals", response_model=Signal)
+async def signal(body: shapes.Firing, node: TheNode, caller: TheCaller) -> Response:
+    """Only an admin may. A repeat changes nothing, and gives the signal with its first value."""
+    return reply(await controlling.signal(node, caller, body.name, body.value))
+
+
+@router.post("/erase", response_model=Erased)
+async def erase(body: shapes.Erasure, node: TheNode, caller: TheCaller) -> Response:
+    """Cancel and delete all that a user has stored. Only an admin may name another user."""
+    return reply(await archiving.erase(node, caller, body.user))
+
+
 @router.get("/schedules", response_model=Page[dict[str, Any]])
 async def list_schedules(node: TheNode, caller: TheCaller) -> Response:
     return reply({"items": await scheduling.every(node, caller), "next": None})
@@ -147,7 +204,7 @@ async def list_schedules(node: TheNode, caller: TheCaller) -> Response:
 
 @router.post("/schedules", status_code=201, response_model=dict[str, Any])
 async def add_schedule(body: shapes.Timetable, node: TheNode, caller: TheCaller, access: TheAccess) -> Response:
-    """Adding under the same `name` replaces the schedule."""
+    """Adding under the same `name` replaces the schedule. Only an admin may set a `context`."""
     access.count_submission(caller)
     return reply(await scheduling.add(node, caller, **dict(body)), 201)
 

@@ -1,15 +1,47 @@
 """What the routes take and give, for validation and for the OpenAPI schema."""
 
-from typing import Any, Literal, NotRequired
+import base64
+from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from typing_extensions import TypedDict
 
+from perdure.core import shapes
+from perdure.core.errors import ConfigError
+from perdure.core.files import MAX_FILES, File
 from perdure.core.shapes import Operation, Step, TaskSummary
+
+
+_context = TypeAdapter(dict[str, Any])
+
+
+def context_in(query: str) -> dict[str, Any]:
+    try:
+        return _context.validate_json(query)
+    except ValidationError:
+        raise ConfigError(f'context is {query!r:.100}. Give a JSON object, such as {{"shop": "north"}}.') from None
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class Upload(_Body):
+    name: str | None = None
+    media_type: str
+    data: str = Field(description="The bytes, in base64.")
+
+
+def _decoded(upload: Upload) -> File:
+    try:  # strictly, or a data: URL would be stored as other bytes; but many encoders break their lines
+        data = base64.b64decode(upload.data.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError as error:
+        raise ValueError(f"its data is not base64 ({error}). Give the standard form, with no data: prefix") from None
+    return File(data, upload.media_type, upload.name)
+
+
+# Each becomes a File, and never a string, which the service would read as a path on this machine.
+_Files = Annotated[list[Annotated[Upload, AfterValidator(_decoded)]], Field(max_length=MAX_FILES)]
 
 
 class Submission(_Body):
@@ -19,6 +51,9 @@ class Submission(_Body):
     mode: str | None = None
     user: str | None = None
     at: str | None = None
+    thread: str | None = None
+    context: dict[str, Any] | None = None
+    files: _Files | None = None
 
 
 class Timetable(_Body):
@@ -29,6 +64,7 @@ class Timetable(_Body):
     name: str | None = None
     mode: str | None = None
     user: str | None = None
+    context: dict[str, Any] | None = None
 
 
 class Fork(_Body):
@@ -40,6 +76,30 @@ class Fork(_Body):
 class Message(_Body):
     text: str
     steer: bool = False
+    files: _Files | None = None
+
+
+class Resumption(_Body):
+    refresh: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whatever_its_type(cls, body: object) -> object:
+        """These routes once read no body, so their callers may send {} without calling it JSON, as `curl -d` does."""
+        return {} if isinstance(body, bytes) and body.strip() in (b"", b"{}") else body
+
+
+class Retry(Resumption):
+    model: str | None = None
+
+
+class Firing(_Body):
+    name: str
+    value: Any = None
+
+
+class Erasure(_Body):
+    user: str
 
 
 class Verdict(_Body):
@@ -51,6 +111,10 @@ class Problem(TypedDict):
     title: str
     status: int
     detail: str
+
+
+class ThreadMessage(shapes.Message):
+    """What a user said, or was answered."""
 
 
 class Task(TaskSummary):
