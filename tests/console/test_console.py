@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from perdure import Agent, BlockingRuntime
 from perdure.testing import Call, ScriptedModel
 
-from support.client import TOKEN
+from support.client import PNG, TOKEN, upload
 from support.model_server import Events, delta
 from support.programs import program, until
 
@@ -222,3 +222,27 @@ def test_signing_in_and_the_list_s_filters(perdure, visit):
     page.reload()
     expect(page.get_by_text("No task matches")).to_be_visible()
     expect(visit(server, "/tasks/nothing").get_by_text("no such task")).to_be_visible()
+
+
+def test_a_task_shows_its_files_thread_context_wait_and_typed_result_as_text(perdure, visit):
+    perdure.settings(is_typed=True)
+    perdure.model.script(Call("transfer", order="<b>7"), "no JSON", '{"<b>cents": 64}', "{}")
+    client = (server := perdure.serve()).client
+    files = [upload("photo.png", "image/png", PNG), upload("<b>page.html", "text/html", b"<b>hello")]
+    first = client.submit("It came broken", thread="<b>t", context={"shop": "<b>north"}, files=files)
+    page, queued = visit(server, f"/tasks/{first}"), visit(server, f"/tasks/{client.submit(thread='<b>t')}")
+    expect(queued.locator("aside")).to_contain_text(f"Task {first} of its thread")
+    for text in ("<b>t", '"shop": "<b>north"', "The signal bank:<b>7", "<b>page.html"):
+        expect(page.locator("aside")).to_contain_text(text)
+    expect(page.locator(".files img")).to_have_js_property("naturalWidth", 1)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="page.html").click()
+    assert download.value.path().read_bytes() == b"<b>hello" and not page.locator("aside b").count()
+    client.post("/v1/signals", json={"name": "bank:<b>7"})
+    expect(page.locator(".message > pre")).to_contain_text('"<b>cents": 64')
+    expect(page.get_by_text("did not fit the output type")).to_be_visible()
+    expect(page.locator("aside")).not_to_contain_text("Waits for")
+    shows(queued, "Completed")
+    expect(queued.locator(".talk")).to_contain_text("It came broken")
+    queued.reload()
+    expect(queued.locator(".talk")).to_contain_text("It came broken")

@@ -3,6 +3,7 @@
 import { form } from "./forms.js";
 import { TaskMachine } from "./machine.js";
 import { ago, badge, blank, button, clock, duration, fill, h, heading, loading, refill, spent, sync } from "./parts.js";
+import { filesCard, particulars } from "./particulars.js";
 import { requestCard } from "./requests.js";
 import { call, listen, publish, socket, tell } from "./server.js";
 import { message, taskMark, Timeline } from "./timeline.js";
@@ -73,6 +74,7 @@ class Conversation {
   update() {
     const { events } = this.#machine;
     if (!this.#latest && events.length) this.#draw();
+    else if (events.slice(this.#drawn).some((event) => event.type === "thread_joined") && this.#drawn) this.#draw();
     while (this.#drawn < events.length) this.#latest?.add(events[this.#drawn++]);
   }
 
@@ -80,7 +82,10 @@ class Conversation {
     const [{ task, events }] = this.#runs,
       first = events[0] ?? this.#machine.events[0];
     if (first.seq > 1) return { task, before: first.seq };
-    return first.parent_seq ? { task: first.parent, before: first.parent_seq + 1 } : null;
+    // A task that was queued in its thread learns only on joining how much of the one before it there is.
+    const own = this.#runs.length === 1 ? [...events, ...this.#machine.events] : events,
+      seen = own.find((event) => event.parent_seq)?.parent_seq;
+    return seen ? { task: first.parent, before: seen + 1 } : null;
   }
 
   /** @param {string} task @param {LogEvent[]} events */
@@ -186,6 +191,7 @@ function details(task) {
     Model: task.config?.model ?? task.config?.engine,
     Mode: task.config?.mode,
     User: task.user,
+    ...particulars(task),
     Created: ago(task.created_at),
     Took: task.finished_at && duration(Date.parse(task.finished_at) - Date.parse(task.created_at)),
     Wakes: task.wake_at && clock(task.wake_at),
@@ -210,6 +216,7 @@ function details(task) {
           ...steps.map((step) => h("li", {}, h("span", {}, step.title), badge(step.status, step.status.toLowerCase()))),
         ),
       ),
+    filesCard(task),
     h(
       "dl",
       "card facts",
@@ -260,10 +267,9 @@ export function taskView(id, until) {
         ),
       ),
     ]);
-    refill(
-      aside,
-      [task.steps, task.usage, task.finished_at, task.wake_at, task.recoveries, task.retries, task.unknowns],
-      () => details(task),
+    const counts = [task.usage, task.recoveries, task.retries, task.unknowns];
+    refill(aside, [task.steps, task.finished_at, task.wake_at, task.waits_for, task.files, task.config, counts], () =>
+      details(task),
     );
     conversation.update();
     refill(draft, [machine.draft, derived.runState], () => [

@@ -24,6 +24,11 @@ const DECISIONS = {
   not_happened: "Confirmed as not happened",
   expired: "Refused, since its deadline passed",
 };
+/** @type {Record<string, string>} */
+const NOTES = {
+  loop: "The model went in circles, and was told to change course",
+  output: "The answer did not fit the output type, and the model was told why",
+};
 
 /** @param {LogEvent} event */
 const by = (event) => (event.by ? ` by ${event.by}` : "");
@@ -38,9 +43,10 @@ const MARKS = {
   ],
   context_compressed: (event) => ["", `Context compacted: ${event.count} earlier turns (${event.level})`],
   note_added: (event) =>
-    event.kind === "loop"
-      ? ["warn", "The model went in circles, and was told to change course"]
-      : ["", event.text.includes("was paused") && "Resumed"],
+    event.kind in NOTES ? ["warn", NOTES[event.kind]] : ["", event.text.includes("was paused") && "Resumed"],
+  thread_joined: () => ["", "The tasks before it in its thread have ended"],
+  settings_changed: (event) => ["", `Settings changed${by(event)}`],
+  outcome_settled: (event) => ["", `Call ${event.operation}: ${DECISIONS[event.decision].toLowerCase()}${by(event)}`],
   warning: (event) => ["warn", event.text],
   parked: (event) => ["", `Waiting${event.wake_at ? ` until ${clock(event.wake_at)}` : ""}: ${event.why}`],
   paused: () => ["", "Paused"],
@@ -169,7 +175,8 @@ export class Timeline {
       row.isOver = true;
       fill(row.status, badge(event.outcome));
       const took = row.startedAt ? duration(Date.parse(event.at) - row.startedAt) : "";
-      fill(row.took, event.reconciled ? "its hook found it done" : took);
+      const notRun = event.reconciled ? "its hook found it done" : event.same_as && `the same as ${event.same_as}`;
+      fill(row.took, notRun || took);
       fill(row.output, visible(event.output));
       if (!event.late) this.#forkSeq.at = event.seq;
     }
