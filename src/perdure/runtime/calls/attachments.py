@@ -88,6 +88,9 @@ async def _bytes_of(store: Store, file: File | FileRef) -> bytes | None:
 def _text_of(data: bytes, tokens: int) -> str:
     import charset_normalizer
 
-    if (found := charset_normalizer.from_bytes(data).best()) is None:
-        return "It is not text in any known encoding."
+    # Given every encoding to choose from, it takes short files for Czech or Chinese, even some in ASCII or UTF-8.
+    if (
+        found := charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
+    ) is None:
+        return "It cannot be read as text. It must be saved as UTF-8 and sent again."
     return head_and_tail(str(found).replace("\r\n", "\n").replace("\r", "\n"), tokens)
