@@ -143,8 +143,8 @@ def test_bad_input_is_refused_with_its_cause_and_nothing_is_stored(perdure):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_text_files_reach_the_model_as_they_were_written(perdure, encoding):
-    texts = ["Café crème, 12 €", "Größe: 5 m²", "Señor Muñoz pagó.", "\x1b[31merror\x1b[0m", "a+b-c +AGE- ~{"]
-    names = [f"{number}.{ending}" for number, ending in enumerate(["csv", "notes", "log", "txt", "rs"])]
+    texts = ["Café crème: 12 €\nOrder 7", "Größe: 5 m²", "Señor Muñoz pagó.", "\x1b[31merror\x1b[0m", "a+b-c +AGE- ~{"]
+    names = [f"{number}.{ending}" for number, ending in enumerate(["txt", "csv", "notes", "log", "rs"])]
     for name, text in zip(names, texts, strict=True):
         (perdure.folder / name).write_bytes(f"{text}\r\n".encode(encoding))
     (perdure.folder / "data.bin").write_bytes(bytes(range(256)))

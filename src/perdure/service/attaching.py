@@ -52,6 +52,9 @@ def media_type_of(name: str, data: bytes) -> str:
     """By its name; but text whatever its name, since source files and logs have endings that mean other things."""
     import charset_normalizer
 
-    kind, compression = mimetypes.guess_type(name)
-    kind = kind if kind and not compression else "application/octet-stream"
-    return "text/plain" if FileRef("", kind).form == "name" and not charset_normalizer.is_binary(data) else kind
+    named, compression = mimetypes.guess_type(name)
+    kind = named if named and not compression else "application/octet-stream"
+    if FileRef("", kind).form != "name":
+        return kind
+    # Where the name says nothing, any valid Unicode is text, even a log that is full of colour codes.
+    return kind if charset_normalizer.is_binary(data, enable_fallback=named is None) else "text/plain"

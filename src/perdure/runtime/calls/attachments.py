@@ -89,8 +89,8 @@ def _text_of(data: bytes, tokens: int) -> str:
     import charset_normalizer
 
     # Given every encoding to choose from, it takes short files for Czech or Chinese, even some in ASCII or UTF-8.
-    if (
-        found := charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
-    ) is None:
+    # With ascii among these, and at this threshold, it stops at UTF-8 if that fits, and does not go on to cp1252.
+    encodings = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+    if (found := charset_normalizer.from_bytes(data, threshold=0.1, cp_isolation=encodings).best()) is None:
         return "It cannot be read as text. It must be saved as UTF-8 and sent again."
     return head_and_tail(str(found).replace("\r\n", "\n").replace("\r", "\n"), tokens)
