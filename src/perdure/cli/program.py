@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, int | None]])
 FAILED, BAD_USAGE, REFUSED, WAITS, NOT_YET, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The task's id, or its beginning.", show_default=False)]
-Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Tasks' ids, or their beginnings.", show_default=False)]
+Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Tasks' ids, or their beginnings.", show_default=False)]
 
 program = typer.Typer(
     help="Runs LLM agent tasks that outlive their process. To see one survive kill -9: perdure demo",
