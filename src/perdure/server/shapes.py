@@ -11,7 +11,6 @@ from perdure.core.errors import ConfigError
 from perdure.core.files import MAX_FILES, File
 from perdure.core.shapes import Operation, Step, TaskSummary
 
-
 _context = TypeAdapter(dict[str, Any])
 
 
