@@ -78,7 +78,7 @@ async def file(node: Node, caller: Caller, task: str, file: str) -> File:
     """A file of the task, or of an earlier task of its thread."""
     row, store = await row_of(node, caller, task), node.store
     own = await store.read(lambda it: files.of_tasks(it, threads.line(it, row.id))) if await store.is_current() else []
-    ref = next((ref for _, ref in own if ref.file == file), None)
+    ref = next((ref for owner, ref in sorted(own, key=lambda it: it[0] != row.id) if ref.file == file), None)
     if ref is None or (data := await store.read(files.read, file)) is None:
         raise NotFound(f"Task {row.id} has no file {file!r:.100}. Its files are listed under `files`.")
     return stored_file(ref, data)
@@ -98,12 +98,6 @@ async def check(node: Node, caller: Caller, task: str) -> Check:
     stream: Stream | None = {"id": reply.stream, "cursor": reply.length} if reply and row.worker else None
     shown = row_json(row, Particulars())
     return {"status": shown["status"], "seq": row.seq, "asking": bool(shown["requests"]), "stream": stream}
-
-
-async def descendants(node: Node, caller: Caller, task: str) -> list[TaskSummary]:
-    task = await visible_task(node, caller, task)
-    rows = await node.store.read(lambda connection: tasks.get_many(connection, kin.descendants(connection, task)))
-    return await listed(node, rows)
 
 
 async def find(
