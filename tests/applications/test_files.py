@@ -164,3 +164,10 @@ def test_a_result_with_too_many_files_still_succeeds_and_says_so():
     with SimulatedRuntime([agent := parrot(tool(lambda: [picture(size=1)] * 21, name="many"))]) as runtime:
         shown = runtime.submit(agent, calling("many")).wait()
     assert "succeeded, but its files were dropped" in shown["result"] and shown["files"] == []
+
+
+@pytest.mark.parametrize("text", ["£5,£6,£7\n" * 50, "temp\n20°C", "€5", "“ok”", "┌─┐\n└─┘"], ids=range(5))
+def test_short_and_odd_utf_8_is_read_as_it_is(text):
+    with SimulatedRuntime([agent := parrot()]) as runtime:
+        runtime.submit(agent, "Read.", files=[File(text.encode(), "text/plain")]).result()
+    assert text in heard(agent)

@@ -3,10 +3,11 @@ import json
 import threading
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from perdure import Agent, ConfigError, Refused, Runtime, ToolError, WaitFor, tool
 from perdure.core.errors import Forbidden
+from perdure.ports import Tool
 from perdure.service import controlling
 from perdure.service.authority import Caller
 from perdure.testing import SimulatedRuntime
@@ -208,3 +209,22 @@ async def test_an_imported_task_brings_its_effects(sqlite, tmp_path):
     async with Runtime([bank.agent], db=tmp_path / "other.db") as runtime:
         await runtime.import_task(tmp_path / "task.json")
         assert "done before" in (await rested(runtime, 2))[1]["result"] and bank.paid == [1]
+
+
+def test_secrets_are_told_apart_a_missing_argument_names_no_effect_and_a_number_is_its_text():
+    acted = []
+
+    @tool(once_per="code")
+    def redeem(code: SecretStr | None = None) -> None:
+        acted.append(code.get_secret_value())
+
+    async def ship(arguments, ctx):
+        acted.append(arguments["order"])
+
+    ship = Tool.from_schema("ship", "", {"properties": {"order": {"type": "string"}}}, ship, once_per="order")
+    with SimulatedRuntime([parrot(redeem, ship)]) as runtime:
+        prompts = [*(calling("redeem", code=it) for it in "aba"), calling("ship", order="7"), calling("ship", order=7)]
+        for prompt in prompts:
+            runtime.submit("agent", prompt).result(timeout=30)
+        assert "once_per of redeem failed" in runtime.submit("agent", calling("redeem")).result(timeout=30)
+    assert acted == ["a", "b", "7"]

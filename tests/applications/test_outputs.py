@@ -1,9 +1,9 @@
 import datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr
 
 from perdure import Agent, ConfigError, Runtime, TaskFailed
 from perdure.testing import Call, ScriptedModel, SimulatedRuntime
@@ -14,6 +14,11 @@ from support.running import heard, requests_to, scripted
 class Verdict(BaseModel):
     amount: Decimal = Field(alias="Amount")
     due: datetime.date
+
+
+class Renamed(BaseModel):
+    order: str = Field("none", serialization_alias="orderId")
+    code: SecretStr
 
 
 GOOD, BAD = '{"Amount": "1.10", "due": "2030-01-02"}', '{"Amount": "lots", "due": "2030-01-02"}'
@@ -27,6 +32,10 @@ VERDICT = Verdict(Amount=Decimal("1.10"), due=datetime.date(2030, 1, 2))
         (Verdict, f"Here it is:\r\n```json\r\n{GOOD}\r\n```\r\n", VERDICT),
         (list[int], "[1, 2]", [1, 2]),
         (str, "42", "42"),
+        (str, 'Write this:\n```\n"a"\n```', 'Write this:\n```\n"a"\n```'),
+        (Annotated[int, AfterValidator(lambda euros: euros * 100)], "5", 500),
+        (Annotated[list[str], BeforeValidator(lambda text: text.split(","))], '"a,b"', ["a", "b"]),
+        (Renamed, '{"order": "7", "code": "abc"}', Renamed(order="7", code="abc")),
         (Literal["yes", "no"], "yes", "yes"),
         (bool | None, "null", None),
     ],
@@ -78,3 +87,18 @@ def test_a_function_gets_a_typed_answer_and_its_own_result_is_checked():
 def test_a_type_with_no_schema_is_refused():
     with pytest.raises(ConfigError, match="no JSON schema"):
         scripted(output=type("Opaque", (), {}))
+
+
+def test_a_functions_result_that_json_would_change_fails_the_task():
+    async def work(ctx):
+        return Renamed(order="7", code="abc")
+
+    with SimulatedRuntime([Agent("a", engine=work, output=Renamed)]) as runtime:
+        assert runtime.submit("a", "go").wait()["reason"] == "bad_output"
+
+
+async def test_after_a_deploy_the_model_is_shown_the_type_that_judges_it(sqlite):
+    async with Runtime([scripted(output=list[int])], db=sqlite, worker=False) as runtime:
+        task = await runtime.submit("agent", "go")
+    async with Runtime([agent := scripted(GOOD, output=Verdict)], db=sqlite) as runtime:
+        assert await runtime.task(task.id).result() == VERDICT and "Amount" in requests_to(agent)[0].instructions

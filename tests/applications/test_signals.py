@@ -146,3 +146,27 @@ def test_a_bad_signal_is_refused_and_does_not_use_up_its_name(name, value):
         with pytest.raises(ConfigError):
             runtime.signal(name, value)
         assert runtime.signal("x", 2)["value"] == 2
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_late_value_settles_the_call_in_the_tasks_that_inherited_it(when):
+    with SimulatedRuntime([agent := parrot(bank(started := []))]) as runtime:
+        first = runtime.submit(agent, calling("transfer", order="7"))
+        runtime.idle(), first.cancel(), (second := first.send("hello")).result(timeout=30)
+        if when == "before":
+            runtime.signal("bank:7", "paid")
+        third = second.send(calling("transfer", order="7"))
+        runtime.idle(), runtime.signal("bank:7", "paid")
+        assert "paid" in third.result(timeout=30) and started == ["7"] and runtime.tasks(unknown=True) == []
+
+
+def test_waits_for_signals_overlap():
+    async def listen(ctx):
+        waits = [asyncio.ensure_future(ctx.wait_for(name, timeout="1h")) for name in ("paid", "withdrawn")]
+        done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+
+    with SimulatedRuntime([Agent("a", engine=listen)]) as runtime:
+        task = runtime.submit("a", "go")
+        runtime.idle(), runtime.signal("withdrawn", "by phone")
+        assert task.result(timeout=10) == "by phone"

@@ -3,10 +3,11 @@ import datetime
 import functools
 import random
 from decimal import Decimal
+from typing import Annotated, Any
 from uuid import UUID
 
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, computed_field
 
 from perdure import Agent, Runtime, ToolError, tool
 from perdure.testing import Call, SimulatedRuntime
@@ -181,3 +182,113 @@ def test_an_unsafe_call_that_a_reply_holds_twice_runs_once_and_may_be_asked_for_
         done = runtime.submit(agent, "go").wait()
     assert "".join(it[0] for it in outcomes(done)) == f"{statuses}S" and len(made) == statuses.count("S") + 1
     assert ("in a new turn" in results(agent)[2]) == (effect == "unsafe")
+
+
+@pytest.mark.parametrize("seconds", [(10, 20, 30), (10, 10, 10)], ids=["apart", "together"])
+@pytest.mark.parametrize("killed_after", [1, 2])
+@simulated
+async def test_a_checkpoint_keeps_the_steps_that_the_code_has_not_had(world, seconds, killed_after):
+    paid = []
+
+    async def pay(number: int) -> int:
+        paid.append(number)
+        return await asyncio.sleep(seconds[number], number)
+
+    async def work(ctx):
+        done = ctx.checkpoint or []
+        for step in asyncio.as_completed([ctx.step(pay, number=it) for it in range(3) if it not in done]):
+            await ctx.save(done := [*done, await step])
+            if len(done) == killed_after and len(world.processes) == 2:
+                world.processes[0].kill(), world.outside.run(world.process, [agent])
+                await asyncio.sleep(0)
+
+    pay = tool(pay)
+    pay.reconcile(lambda number: number)
+    done = await at_rest(await start(world, agent := Agent("a", engine=work, tools=[pay])))
+    assert (done["status"], done["recoveries"], sorted(paid)) == ("COMPLETED", 1, [0, 1, 2])
+
+
+def test_patched_stays_true_over_checkpoints():
+    async def work(ctx):
+        for turn in range(ctx.checkpoint or 0, 3):
+            seen.append(await ctx.patched("v2"))
+            await ctx.sleep("1h"), await ctx.save(turn + 1)
+
+    seen = []
+    with SimulatedRuntime([Agent("a", engine=work)]) as runtime:
+        task = runtime.submit("a", "go")
+        runtime.skip("4h")
+        assert task.show()["status"] == "COMPLETED" and set(seen) == {True}
+
+
+@simulated
+async def test_a_retry_makes_again_the_steps_that_a_task_group_cancelled(world):
+    failures = [ToolError("down")]
+
+    @tool(effect="read")
+    async def look(seconds: int) -> int:
+        await asyncio.sleep(seconds)
+        if failures:
+            raise failures.pop()
+        return seconds
+
+    async def work(ctx):
+        async with asyncio.TaskGroup() as group:
+            found = [group.create_task(ctx.step(look, seconds=it)) for it in (1, 5, 9)]
+        return [it.result() for it in found]
+
+    task = await start(world, Agent("a", engine=work, tools=[look]))
+    assert (await task.wait())["status"] == "FAILED"
+    await task.retry()
+    assert await task.result() == [1, 5, 9]
+
+
+class Cents(BaseModel):
+    amount: Annotated[int, AfterValidator(lambda euros: euros * 100)]
+
+
+class Total(BaseModel, extra="forbid"):
+    cents: int
+
+    @computed_field
+    def euros(self) -> float:
+        return self.cents / 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "as_argument", "as_result"),
+    [
+        (Total, Total(cents=5), "same", "same"),
+        (Cents, Cents(amount=5), "would change", "cannot be read back"),
+        (bytes, b"\xff", "is not JSON", "cannot be read back"),
+    ],
+)
+def test_a_value_comes_through_a_step_unchanged_or_not_at_all(kind, value, as_argument, as_result):
+    def take(given: kind) -> str:
+        return "same" if given == value else "changed"
+
+    def give() -> kind:
+        return value
+
+    async def work(ctx):
+        return await ctx.step(take, given=value) if ctx.prompt == "take" else take(await ctx.step(give))
+
+    with SimulatedRuntime([Agent("a", engine=work, tools=[take, give])]) as runtime:
+        for prompt, expected in (("take", as_argument), ("give", as_result)):
+            shown = runtime.submit("a", prompt).wait()
+            assert expected in (shown["result"] or shown["error"])
+
+
+@pytest.mark.parametrize(("kind", "has_value"), [(dict | None, False), (Any, False), (None, True), (str, True)])
+def test_a_call_that_a_person_confirmed_gives_no_false_value(kind, has_value):
+    @tool(on_unknown="ask")
+    def pay() -> kind:
+        raise TimeoutError
+
+    async def work(ctx):
+        return await ctx.step(pay)
+
+    with SimulatedRuntime([Agent("a", engine=work, tools=[pay])]) as runtime:
+        task = runtime.submit("a", "go")
+        task.wait(), task.resolve(happened=True)
+        assert ("no value of its type" not in str(task.wait()["error"])) == has_value

@@ -199,3 +199,12 @@ async def test_a_thread_does_not_move_to_a_coding_agent_which_would_take_its_old
         with pytest.raises(Refused, match="another thread"):
             await runtime.submit("agent", "thanks", thread="t")
         await runtime.submit("agent", "thanks", thread="new"), await runtime.submit("agent", "more", thread="new")
+
+
+async def test_a_message_that_its_task_never_read_stays_in_the_thread(sqlite):
+    async with Runtime([agent := parrot(confirm)], db=sqlite) as runtime:
+        first = await runtime.submit(agent, calling("confirm"), thread="t")
+        await first.wait(), await first.send("my new address"), await first.cancel()
+        await (last := await runtime.submit(agent, "well?", thread="t")).result()
+        assert texts(await last.messages())[-3:] == ["my new address", "well?", "said well?"]
+    assert "my new address\n[CANCELLED]" in heard(agent)

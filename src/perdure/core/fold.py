@@ -180,6 +180,8 @@ def _inherit(state: State, parent: State, *, is_own_round: bool) -> None:
         work.conversation.window, work.conversation.instruction = state.settings.max_context_tokens, None
         work.steps.inherit(state.journal)
         if is_own_round:
+            for message in parent.waits.queue.values():  # its task ended before it was read
+                work.conversation.say("user", message.text)
             work.steps.read += len(work.steps.unread(work.conversation))
             if parent.status is Status.CANCELLED:
                 work.conversation.say("note", Content(WAS_CANCELLED))

@@ -14,6 +14,7 @@ from perdure.core.events import Outcome
 from perdure.core.messages import Usage
 
 OPEN = frozenset({Outcome.NOT_STARTED, Outcome.RUNNING})
+CONFIRMED = "A person confirmed that it happened."
 MAX_RESULT_CHARACTERS = 4_000_000
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
@@ -141,7 +142,7 @@ class Journal(Struct, omit_defaults=True):
             return
         doubt.interruption = None
         if verdict.decision == "happened":
-            doubt.output = Content(f"A person confirmed that it happened. {verdict.text or ''}".strip())
+            doubt.output = Content(f"{CONFIRMED} {verdict.text or ''}".strip())
             doubt.told = e.ToolCallFinished(doubt.id, Outcome.SUCCEEDED, doubt.output) if is_awaited else doubt.told
             self._set(doubt, Outcome.SUCCEEDED)
         elif is_awaited:

@@ -27,6 +27,7 @@ from perdure.runtime.port import (
     as_json,
     asking_for,
 )
+from perdure.tools.arguments import is_structured
 from perdure.tools.failures import ToolError
 from perdure.tools.signature import name_of
 from perdure.tools.tool import Tool
@@ -99,9 +100,9 @@ class TaskContext:
         """True, unless the task had already passed this point under older code, which did not ask for this name."""
         return await self._run.patched(name)
 
-    async def wait_for(self, name: str, timeout: Duration | None = None) -> Any:
-        """The value of the signal with this name, waited for at no cost. Raises TimeoutError."""
-        return await self._in_turn.wait_for(name, timeout)
+    def wait_for(self, name: str, timeout: Duration | None = None) -> Coroutine[Any, Any, Any]:
+        """The value of the signal with this name, waited for at no cost. Raises TimeoutError. Waits may overlap."""
+        return self._run.wait_for(name, timeout)
 
     async def ask(self, question: str, options: Sequence[str] = ()) -> str:
         """A person's answer. Raises ToolError if they decline, or the deadline passes."""
@@ -178,7 +179,8 @@ class Function:
         return {}
 
     async def run(self, run: BuiltInRun[FunctionState]) -> Any:
-        return as_result(await self._function(TaskContext(run, await run.tools())))
+        value = await self._function(TaskContext(run, await run.tools()))
+        return run.output.to_json(value) if run.output and is_structured(value) else as_result(value)
 
 
 def _history(given: Sequence[Json]) -> Iterator[Message]:

@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from perdure.core.errors import ConfigError
+from perdure.tools.failures import describe
 
 ATTEMPTS = 3  # an invalid answer goes back to the model twice
 _FENCED = re.compile(r"```[\w-]*\s(.*)```", re.DOTALL)
@@ -34,25 +36,42 @@ class OutputType:
             ) from error
 
     def from_answer(self, text: str) -> Any:
-        """The value in a model's answer, which may stand in a code fence or, if it is a string, lack its quotes."""
-        text = text.strip()
-        for candidate in (text, *_FENCED.findall(text)):
-            try:
-                json.loads(candidate)
-            except (ValueError, RecursionError):
-                continue
-            if self.schema.get("type") != "string" or candidate.lstrip().startswith('"'):
-                return self._validated(candidate)
-        try:
-            return self._validated(json.dumps(text))
-        except BadOutput:
-            return self._validated(text)  # for the error, which says where the JSON is broken
+        return self._validated(self._json_in(text))
+
+    def answer_as_json(self, text: str) -> Any:
+        return self.checked(json.loads(given := self._json_in(text)), given)
 
     def from_json(self, value: Any) -> Any:
         return self._validated(json.dumps(value))
 
+    def checked(self, given: Any, text: str | None = None) -> Any:
+        """Valid JSON as it is to be stored: with its defaults and in its plain form, if that reads back the same."""
+        value = self._validated(text or json.dumps(given))
+        try:
+            return self.to_json(value)
+        except BadOutput:
+            return given
+
     def to_json(self, value: Any) -> Any:
-        return json.loads(self._adapter.dump_json(value, by_alias=True, round_trip=True))
+        """Raises BadOutput if a validator, a serializer or an alias would make another value of it."""
+        dumped = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False).decode()
+        if self._validated(dumped) != value:
+            raise BadOutput("it is another value when it is read back from its JSON")
+        return json.loads(dumped)
+
+    def _json_in(self, text: str) -> str:
+        """An answer may stand in a code fence or, if it is a string, lack its quotes."""
+        text = text.strip()
+        whole = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+        if _is_json(whole) and (self.schema.get("type") != "string" or whole.lstrip().startswith('"')):
+            return whole
+        with suppress(BadOutput):
+            self._validated(quoted := json.dumps(text))
+            return quoted
+        found = next(filter(_is_json, _FENCED.findall(text)), None)
+        if found is None:
+            self._validated(text)  # for the error, which says where the JSON is broken
+        return found or text
 
     def _validated(self, text: str) -> Any:
         import pydantic
@@ -63,6 +82,16 @@ class OutputType:
             problems = error.errors(include_url=False, include_input=False)[:20]
             lines = [": ".join(filter(None, (".".join(map(str, it["loc"])), it["msg"][:300]))) for it in problems]
             raise BadOutput("; ".join(lines)) from None
+        except Exception as error:  # a validator of the user's may raise anything
+            raise BadOutput(describe(error)) from error
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def asking_for(schema: dict[str, Any]) -> str:

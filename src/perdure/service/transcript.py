@@ -10,6 +10,7 @@ from perdure.core.errors import ConfigError
 from perdure.core.files import FileRef
 from perdure.core.shapes import Message, Page
 from perdure.core.state import State
+from perdure.core.status import ENDED
 from perdure.core.views import file_json, iso, operation_json
 from perdure.engines.function import Function
 from perdure.runtime.log import history
@@ -73,3 +74,5 @@ def _messages(state: State, records: Sequence[e.Record]) -> Iterator[Message]:
                 yield said(Content(), [event.call.operation])
             case e.Completed() if not has_answered and event.result is not None:
                 yield said(content_of(event.result))
+    if state.status in ENDED:  # these were never read, and the next task of the thread sees them
+        yield from (said(content, by_user=True) for content in queued.values())

@@ -66,6 +66,20 @@ class SchemaArguments(Arguments):
         return _dump(_plain(values))
 
 
+def is_structured(value: object) -> bool:
+    """Whether it is a Pydantic model or a dataclass, or a list of those: what JSON may not give back as it was."""
+    first = value[0] if isinstance(value, list) and value else value
+    return dataclasses.is_dataclass(first) or hasattr(first, "model_dump")
+
+
+def check_unchanged(given: Mapping[str, Any], arguments: Arguments) -> None:
+    """For a call from code. Its arguments go through JSON, so a model's validators run on them a second time."""
+    for name, value in given.items():
+        got = arguments.values.get(name)
+        if is_structured(value) and is_structured(got) and _plain(got) != _plain(value):
+            raise BadArguments(f"Not executed: the argument {name} would change when it is read back from its JSON.")
+
+
 def wrong_arguments(tool: str, problems: list[str]) -> BadArguments:
     shown = [problem[:300] for problem in problems[:10]]
     if len(problems) > len(shown):
@@ -123,5 +137,7 @@ def _plain(value: Any) -> Any:
 
     if isinstance(value, pydantic.BaseModel):
         return _plain(dict(value))
+    if hasattr(value, "get_secret_value"):  # as JSON, every secret is the same row of stars
+        return _plain(value.get_secret_value())
     # The text of an unknown object may hold its address, which differs from one process to the next.
     return pydantic_core.to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: type(other).__name__)

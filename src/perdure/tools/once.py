@@ -38,10 +38,15 @@ class EffectKey:
         """Stored keys are digests of this, so its form never changes."""
         if self._function is None:
             values = json.loads(arguments.canonical)
-            return [values.get(name) for name in self._names]
+            return _as_key([values.get(name) for name in self._names])
         import pydantic_core
 
-        if (value := self._function(arguments.fresh_values(), ctx)) is None:  # every call would have the same effect
-            raise ValueError("it returned None")
-        pydantic_core.to_jsonable_python(value, bytes_mode="hex")  # so too for objects that are not data
-        return _plain(value if isinstance(value, tuple | list) else [value])
+        value = self._function(arguments.fresh_values(), ctx)
+        pydantic_core.to_jsonable_python(value, bytes_mode="hex")  # all objects that are not data would look alike
+        return _as_key(_plain(value if isinstance(value, tuple | list) else [value]))
+
+
+def _as_key(values: list[object]) -> object:
+    if all(value is None for value in values):  # every such call would have the same effect
+        raise ValueError("it gives None")
+    return json.loads(json.dumps(values), parse_int=str)  # a model may write an id as 7 or as "7"

@@ -1,16 +1,18 @@
 """A tool's return annotation: whether it may wait for a signal, and how to read its stored result back as that type."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, reduce
 from operator import or_
-from types import UnionType
+from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any
 
 from perdure.core.content import Content, Data, value_of
 from perdure.core.files import File, FileRef
+from perdure.tools.arguments import is_structured
 from perdure.tools.failures import ToolError
 from perdure.tools.signature import Signature
 from perdure.tools.waiting import WaitFor
@@ -35,14 +37,26 @@ class Returns:
             return parts if is_list else parts[0]
         if self._adapter is None:
             return value_of(content)
-        if len(content.parts) == 1 and isinstance(part := content.parts[0], Data):
-            with suppress(ValueError):
-                return self._adapter.validate_json(part.json, by_name=True)
-            return part.value
-        for stand_in in (content.text, None):  # the text may be a note, as when a person confirmed the call
-            with suppress(ValueError):
-                return self._adapter.validate_python(stand_in)
-        raise ToolError(f"The call took effect, but there is no value of its type to give. {content.text}")
+        is_data = len(content.parts) == 1 and isinstance(content.parts[0], Data)
+        try:
+            value = self._adapter.validate_json(
+                content.text if is_data else json.dumps(content.text), by_name=True, extra="ignore"
+            )
+        except ValueError:
+            return value_of(content)
+        is_binary = isinstance(value, bytes) and b"\\x" in value  # as such bytes were stored
+        if is_binary or (
+            is_structured(value)
+            and _differ(value_of(content), self._adapter.dump_python(value, mode="json", by_alias=True))
+        ):
+            raise ToolError(f"The call succeeded, but its value cannot be read back from its JSON: {content.text:.500}")
+        return value
+
+    def in_place_of_value(self, note: str) -> str | None:
+        """For a call that is known to have taken effect, with no result of its own to give."""
+        if self._alternatives not in ((str,), (NoneType,)):
+            raise ToolError(f"The call took effect, but there is no value of its type to give. {note}")
+        return note if self._alternatives == (str,) else None
 
     @cached_property
     def _alternatives(self) -> tuple[Any, ...]:
@@ -62,3 +76,14 @@ class Returns:
         with suppress(Exception):  # there is no annotation, or it is not for data
             return pydantic.TypeAdapter(reduce(or_, [it for it in self._alternatives if it is not WaitFor]))
         return None
+
+
+def _differ(stored: Any, again: Any) -> bool:
+    """Whether reading a value has changed it, as a validator does that converts units. Defaults and casts do not."""
+    if isinstance(stored, dict) and isinstance(again, dict):
+        return any(_differ(item, again[name]) for name, item in stored.items() if name in again)
+    if isinstance(stored, list) and isinstance(again, list):
+        return any(map(_differ, stored, again)) and sorted(stored, key=repr) != sorted(
+            again, key=repr
+        )  # it may be a set
+    return type(stored) is type(again) and stored != again

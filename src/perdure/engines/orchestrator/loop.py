@@ -36,7 +36,7 @@ class Orchestrator:
                 continue
             if run.own.answer is not None:
                 try:
-                    return run.output.to_json(run.output.from_answer(run.own.answer)) if run.output else run.own.answer
+                    return run.output.answer_as_json(run.own.answer) if run.output else run.own.answer
                 except BadOutput as error:
                     _correct(run, error)
             modes.check(run.task)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from perdure.core.state import State
 from perdure.core.text import one_line, tokens_in
@@ -22,12 +23,13 @@ DELEGATE = "delegate"
 
 
 class Offer:
-    def __init__(self, task: State, tools: Mapping[str, Tool], actions: tuple[Action, ...]) -> None:
+    def __init__(
+        self, task: State, tools: Mapping[str, Tool], actions: tuple[Action, ...], schema: dict[str, Any] | None
+    ) -> None:
         self.actions = {action.name: action for action in actions}
         self.tools = {**tools, **{action.name: action.tool for action in actions}}
         self.specs = [tool.spec for tool in self.tools.values()]
         parts = (task.settings.instructions, references.EXPLANATION if task.settings.references else "")
-        schema = task.settings.output
         self.instructions = "\n\n".join(filter(None, (*parts, "" if schema is None else asking_for(schema))))
         described = [[spec.name, spec.description, spec.schema] for spec in self.specs]
         # Schemas are mostly punctuation, which tokenizers pack well and the estimate does not.
@@ -40,13 +42,14 @@ class Offers:
         if agents := run.delegates():
             tools = {**tools, DELEGATE: _delegation(agents)}
         self._tools = tools
+        self._schema = run.output.schema if run.output else run.task.settings.output  # the code's type is the judge
         self._made: dict[object, Offer] = {}
 
     def at(self, task: State) -> Offer:
         key = (has_cuts := task.conversation.has_cuts, *(staged := plans.actions_at(task)))
         if key not in self._made:
             own = {ask_user: task.settings.ask_user, read_result: has_cuts, sleep: task.settings.sleep}
-            self._made[key] = Offer(task, self._tools, (*filter(own.get, own), *staged))
+            self._made[key] = Offer(task, self._tools, (*filter(own.get, own), *staged), self._schema)
         return self._made[key]
 
 

@@ -1,6 +1,7 @@
 """What the built-in engines use beyond the public port: reading the whole state, reporting in the log's own events,
 and running the calls of a reply that is in the log. None of it can start a call without its guards."""
 
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -11,7 +12,7 @@ from perdure.core import events as e
 from perdure.core.content import Content, content_of, value_of
 from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.files import File
-from perdure.core.journal import not_run, succeeded
+from perdure.core.journal import CONFIRMED, not_run, succeeded
 from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, Usage
 from perdure.core.state import State
 from perdure.runtime.calls import attachments, delegation, invocation, replies
@@ -173,8 +174,11 @@ class BuiltInRun(Run[S]):
 
         def read(told: Result) -> Any:
             parts = told.output.parts  # a call that was answered from an earlier one has a note before its result
+            content = Content(*parts[1:]) if told.same_as else told.output
             returns = tool._returns if isinstance(tool, Tool) else Returns(None)
-            return returns.value(Content(*parts[1:]) if told.same_as and parts[1:] else told.output, self._hold.file)
+            if not content.parts or content.text.startswith(CONFIRMED):
+                return returns.in_place_of_value(told.output.text)
+            return returns.value(content, self._hold.file)
 
         return self._call(tool, arguments, None, read)
 
@@ -187,6 +191,10 @@ class BuiltInRun(Run[S]):
             await invocation.perform(self._hold, name, tool, tool.validate(operation.arguments), commits=False)
 
         return self._step(tool.name, arguments, None, work, lambda content: content)
+
+    async def save(self, **fields: Any) -> None:
+        await super().save(**fields)
+        self._patches.clear()  # their records are behind the checkpoint now
 
     async def patched(self, name: str) -> bool:
         """True, and recorded so, unless the log has steps from beyond this point but no record of the point itself."""
@@ -233,7 +241,13 @@ class BuiltInRun(Run[S]):
         causes = [self._failed[it] for it in _causes(error) if isinstance(it, ToolError) and it in self._failed]
         if operations := list(filter(None, map(hold.state.journal.operations.get, causes))):
             # So that a retry makes these calls, and does not replay their failures.
-            hold.add(e.StepsReplaced({operation.id: None for operation in operations}))
+            # The same goes for the calls that were cancelled because of them, as a TaskGroup's are.
+            ends = {step.operation: step.ended or math.inf for step in hold.state.steps.recorded}
+            first = min(ends.get(operation.id, math.inf) for operation in operations)
+            hit = [
+                name for name in self._abandoned if ends.get(name, 0) > first and name not in hold.state.journal.open
+            ]
+            hold.add(e.StepsReplaced(dict.fromkeys([*(operation.id for operation in operations), *hit])))
             if isinstance(error, ToolError) and error in self._failed:
                 raise TaskFailed("runtime_error", f"{operations[0].tool} failed: {error}")
         untaken = self._begun.untaken.values() if self._begun is not None and error is None else ()

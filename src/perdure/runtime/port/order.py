@@ -7,7 +7,8 @@ first run too, where it only spaces out results that come together, so that a re
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 
 from perdure.core.steps import Step
@@ -33,7 +34,7 @@ class Order:
         self._queue: OrderedDict[_Moment, asyncio.Future[None] | None] = OrderedDict.fromkeys(
             moment for _, moment in sorted(moments)
         )
-        self._is_settling = False
+        self._pauses = 0  # no result is given while there are any
         self._impatience: asyncio.TimerHandle | None = None
 
     def begin(self, step: Sequence[str]) -> None:
@@ -43,11 +44,11 @@ class Order:
 
     async def turn_of(self, step: Sequence[str]) -> None:
         """Return when the code may have this step's result, which is in the store by now."""
-        if len(self.under_way) > len(step) or self._queue:
+        if len(self.under_way) > len(step) or self._queue or self._pauses:
             if not any((name, True) in self._queue for name in step):
                 self._enqueue_ends(step)
             end = next(((name, True) for name in step if (name, True) in self._queue), None)
-            if end is not None and (self._is_settling or next(iter(self._queue)) != end):
+            if end is not None and (self._pauses or next(iter(self._queue)) != end):
                 turn = self._queue[end] = asyncio.get_running_loop().create_future()
                 self._advance()
                 await self._hold.until(self._hold.must_stop, turn)
@@ -58,10 +59,19 @@ class Order:
         """The code has the step's result, or has given the step up."""
         for name in step:
             del self.under_way[name]
-        if self.under_way and not self._is_settling:  # what the code does about this result comes before the next one
-            self._is_settling = True
+        if self.under_way:  # what the code does about this result comes before the next one
+            self._pauses += 1
             self._settle(SETTLING_PASSES)
         self._pass(*((name, True) for name in step))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Give no result during the block, nor until the code has gone on from it."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._settle(SETTLING_PASSES if self.under_way else 0)
 
     def _is_over(self, step: Sequence[str]) -> bool:
         state = self._hold.state
@@ -85,7 +95,7 @@ class Order:
         if passes:
             asyncio.get_running_loop().call_soon(self._settle, passes - 1)
         else:
-            self._is_settling = False
+            self._pauses -= 1
             self._advance()
 
     def _pass(self, *moments: _Moment) -> None:
@@ -98,7 +108,7 @@ class Order:
             self._advance()
 
     def _advance(self) -> None:
-        if self._queue and not self._is_settling:
+        if self._queue and not self._pauses:
             turn = next(iter(self._queue.values()))
             if turn is not None and not turn.done():
                 turn.set_result(None)

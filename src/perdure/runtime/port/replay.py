@@ -74,6 +74,12 @@ class Replay:
             hold.add(e.StepsReplaced({step.operation: name}))
         return name
 
+    def checkpoint(self) -> tuple[str, ...]:
+        """The operations that a checkpoint keeps. The keys of all others are free again, as they are in a later run."""
+        kept = dict.fromkeys([*self.untaken, *self.order.under_way])
+        self._keyed = {name: step for name, step in self._keyed.items() if step.operation in kept}
+        return tuple(kept)
+
     def has(self, key: str) -> bool:
         return (self._parent(), key) in self._keyed
 

@@ -28,6 +28,7 @@ from perdure.runtime.calls import actions, delegation, invocation, replies
 from perdure.runtime.hold import Activity, Hold
 from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.port.replay import Replay
+from perdure.tools.arguments import check_unchanged
 from perdure.tools.failures import ToolError
 from perdure.tools.tool import BadArguments, Tool
 
@@ -63,6 +64,7 @@ class Run(Generic[S]):
         self._begun: Replay | None = None
         self._is_over = False  # code that outlives its run must not act in the next one
         self._failed: dict[ToolError, str] = {}  # the errors that steps raised, each with its operation
+        self._abandoned: list[str] = []  # the operations of steps that the code cancelled
         self.task_id = hold.state.id
         self.instructions = hold.state.settings.instructions
         self.options = hold.state.settings.engine_options
@@ -86,14 +88,15 @@ class Run(Generic[S]):
         return copy.deepcopy(work and work.engine)  # type: ignore[return-value]
 
     async def save(self, **fields: Any) -> None:
-        """Set fields of the state, as a checkpoint: a later run starts with them, and replays no step from before."""
+        """Set fields of the state, as a checkpoint: a later run starts with them, and replays no ended step."""
         values, replay = _as_values(type(self.state), fields), self._replay()
         await self._end_if_over()
         async with Activity(hold := self._hold):
             if hold.must_stop():
                 raise Stopped
-            hold.add(e.EngineNoted(values, hold.state.journal.total, tuple(replay.untaken)))
-            await hold.log.commit()
+            hold.add(e.EngineNoted(values, hold.state.journal.total, replay.checkpoint()))
+            with replay.order.paused():  # or the next checkpoint could drop a result that the code has yet to look at
+                await hold.log.commit()
 
     async def tools(self) -> Mapping[str, Tool]:
         """The agent's tools, with those of its toolsets."""
@@ -116,6 +119,7 @@ class Run(Generic[S]):
                 if (found := (await hold.tools()).get(name) if isinstance(tool, str) else tool) is None:
                     raise BadArguments(f"Not executed: the task has no tool {name}.")
                 checked = found.validate(hold.state.operation(operation).arguments)
+                check_unchanged(arguments, checked)
             except BadArguments as error:
                 return hold.add(not_run(hold.state.operation(operation), str(error)))
             await invocation.perform(hold, operation, found, checked, commits=False)
@@ -283,6 +287,7 @@ class Run(Generic[S]):
                 await order.turn_of(names)
             except asyncio.CancelledError:
                 if not hold.is_unwinding:  # the code has given up on it, as `wait_for` does, and may ask again
+                    self._abandoned += names
                     hold.add(*abandoning(hold.state, names, "the code that made the call cancelled it"))
                 raise
             finally:
@@ -321,7 +326,7 @@ def _as_data(value: object) -> object:
         return sorted(value, key=partial(as_json, what="A set"))
     if isinstance(value, Iterator):
         raise TypeError(f"a {type(value).__name__} can be read only once")
-    return pydantic_core.to_jsonable_python(value)
+    return pydantic_core.to_jsonable_python(value, round_trip=True)
 
 
 def _text(content: Content) -> str:

@@ -68,6 +68,8 @@ async def _verdict_of(hold: Hold, engine_for: Callable[[Settings], Engine]) -> V
         return failure
     except (StoreError, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
         raise
+    except BadOutput as error:
+        return TaskFailed("bad_output", f"The result does not fit the agent's output type: {error}.")
     except ConfigError as error:
         return TaskFailed("runtime_error", str(error))
     except BaseException as error:
@@ -113,17 +115,7 @@ async def _run(hold: Hold, engine: Engine) -> Verdict:
     if work.cancelled():
         raise TaskFailed("runtime_error", "The code let out a CancelledError, from something that it had cancelled.")
     run.conclude(error)
-    return e.Completed(_typed(hold, work.result()))
-
-
-def _typed(hold: Hold, result: Any) -> Any:
-    """The result as JSON, if it is of the agent's output type."""
-    if hold.state.settings.output is None or (output := hold.agent.output) is None:
-        return result
-    try:
-        return output.to_json(output.from_json(result))
-    except BadOutput as error:
-        raise TaskFailed("bad_output", f"The result does not fit the agent's output type: {error}.") from None
+    return e.Completed(run.output.checked(work.result()) if run.output else work.result())
 
 
 async def _lasts(condition: Callable[[], bool]) -> bool:
