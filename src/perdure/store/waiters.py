@@ -42,7 +42,7 @@ def wake_task(connection: Connection, task: str) -> None:
 def due(connection: Connection, topic: str | None = None) -> list[Waiter]:
     only, values = ("", []) if topic is None else ("topic = ? AND", [topic])
     rows = connection.run(f"SELECT task, topic, due FROM perdure_waiters WHERE {only} {DUE} LIMIT {AT_ONCE}", *values)
-    return list(map(Waiter._make, rows))
+    return sorted(map(Waiter._make, rows))  # not by their random stamps, so that a seed reproduces a simulation
 
 
 def looked(connection: Connection, waiter: Waiter, *, is_done: bool) -> None:
