@@ -10,7 +10,7 @@ import msgspec
 from perdure.core import codec, fold
 from perdure.core.codec import BadEvent, BadLog, NewerEvent
 from perdure.core.errors import NotFound
-from perdure.core.events import Event, ToolCallFinished
+from perdure.core.events import Event, RequestSettled, ToolCallFinished
 from perdure.core.state import NotInSnapshot, State
 from perdure.core.views import Row, index_of, summary_of
 from perdure.runtime.log import history
@@ -101,6 +101,7 @@ class TaskLog:
             if self._unanswered is not None:
                 await self._settle_unanswered()
             while not self.is_lost:
+                has_leftovers = any(not each.is_fact for each in self.pending)  # decided by a cancelled caller
                 for item in decide(self.state) if decide else ():
                     self._add(item, False)
                 is_release = release is not None and release()
@@ -112,6 +113,8 @@ class TaskLog:
                     is_applied = await self.store.append(append, self.row.worker)
                 except Declined:
                     await self._reload()
+                    if has_leftovers:  # it may be theirs that was declined
+                        continue
                     raise
                 self._unanswered = None
                 if is_applied:
@@ -262,7 +265,9 @@ async def amend_reading(
 
 
 def _is_overtaken(fact: Event, state: State) -> bool:
-    """Whether this is a result for a call that has had one from outside meanwhile, such as the value of its signal."""
+    """Whether this ends a call or a request that has been ended from outside meanwhile, as by a signal or a person."""
+    if isinstance(fact, RequestSettled):
+        return fact.request not in state.waits.open_requests
     return isinstance(fact, ToolCallFinished) and not fact.late and fact.operation not in state.journal.open
 
 
