@@ -171,7 +171,7 @@ class Journal(Struct, omit_defaults=True):
                 operation = self.operations[name]
                 operation.requests += (event.request,)
                 # A coding agent announces a call, and only then asks whether it may act.
-                if operation.status is Outcome.RUNNING and operation.interruption is None:
+                if event.kind != "recovery" and operation.status is Outcome.RUNNING and operation.interruption is None:
                     operation.attempts -= 1
                     self._set(operation, Outcome.NOT_STARTED)
             case e.WaitOpened():
