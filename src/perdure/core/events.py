@@ -183,6 +183,7 @@ class Holder(Struct, frozen=True, gc=False):
     effect_key: str
     operation: str
     is_foreign: bool = False  # it is another user's, or its task has been deleted
+    attempt: int | None = None  # the one that is asked about; a verdict on it says nothing of a later one
 
 
 class RequestOpened(Event, tag="request_opened"):

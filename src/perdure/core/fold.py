@@ -119,7 +119,8 @@ def _apply_other(state: State, event: e.Event, at: float) -> None:
     match event:
         case e.RequestSettled(decision="happened" | "not_happened"):
             request = waits.requests[event.request].opened
-            if request.about is not None:
+            attempt = request.holder and request.holder.attempt
+            if request.about is not None and not (attempt and attempt < state.operation(request.about).attempts):
                 _resolve(state, request.about, event, is_awaited=request.about == request.operation)
         case e.OutcomeSettled():
             _resolve(state, event.operation, event, is_awaited=False)

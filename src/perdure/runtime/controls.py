@@ -142,7 +142,7 @@ def _settle_effect(connection: Connection, holder: Holder, verdict: RequestSettl
         raise Forbidden(f"Request {verdict.request} is about a call that is not yours, so only an admin may decide it.")
     connection.lock(effects.TOPIC + holder.effect_key)
     claim = effects.get(connection, holder.effect_key)
-    if (known := once.verdict_on(holder.operation, claim)) not in (None, verdict.decision):
+    if (known := once.verdict_on(holder.operation, claim, holder.attempt)) not in (None, verdict.decision):
         raise Refused(f"Operation {holder.operation} has just been settled otherwise: as {known}.")
     if claim is None or known is not None:
         return

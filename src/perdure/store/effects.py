@@ -17,14 +17,15 @@ class Claim(NamedTuple):
     task: str
     operation: str
     status: Outcome
+    attempt: int = 1
     decided_by: str | None = None  # the person who settled it, if its outcome was unknown
 
 
 def get(connection: Connection, effect_key: str) -> Claim | None:
     rows = connection.run(
-        "SELECT task, operation, status, decided_by FROM perdure_effects WHERE effect_key = ?", effect_key
+        "SELECT task, operation, status, attempt, decided_by FROM perdure_effects WHERE effect_key = ?", effect_key
     )
-    return next((Claim(effect_key, task, name, Outcome(status), by) for task, name, status, by in rows), None)
+    return next((Claim(effect_key, task, name, Outcome(status), *rest) for task, name, status, *rest in rows), None)
 
 
 def take(claim: Claim, connection: Connection) -> None:
@@ -38,11 +39,12 @@ def put(claim: Claim, connection: Connection) -> bool:
     connection.lock(TOPIC + claim.effect_key)
     return bool(
         connection.run(
-            "INSERT INTO perdure_effects AS held VALUES (?, ?, ?, ?, ?) ON CONFLICT (effect_key) DO UPDATE SET "
-            "task = excluded.task, operation = excluded.operation, status = excluded.status, decided_by = NULL "
+            "INSERT INTO perdure_effects AS held VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT (effect_key) DO UPDATE SET "
+            "task = excluded.task, operation = excluded.operation, status = excluded.status, "
+            "attempt = excluded.attempt, decided_by = NULL "
             "WHERE held.status = 'FAILED' OR (held.operation = excluded.operation AND held.status <> 'SUCCEEDED') "
             "RETURNING 1",
-            *_values(claim),
+            *(claim.effect_key, claim.task, claim.operation, claim.status.value, claim.attempt),
         )
     )
 
@@ -63,7 +65,3 @@ def orphan(connection: Connection, task: str) -> None:
         "SELECT effect_key, operation FROM perdure_effects WHERE task = ? AND status = 'RUNNING'", task
     ):
         update(Claim(key, task, name, Outcome.UNKNOWN), connection)
-
-
-def _values(claim: Claim) -> tuple[str | None, ...]:
-    return claim.effect_key, claim.task, claim.operation, claim.status.value, claim.decided_by

@@ -156,6 +156,7 @@ MIGRATIONS: list[str] = [
         task TEXT COLLATE "C" NOT NULL,
         operation TEXT NOT NULL,
         status TEXT NOT NULL,
+        attempt INTEGER NOT NULL,
         decided_by TEXT
     );
     CREATE INDEX perdure_effects_running ON perdure_effects (task) WHERE status = 'RUNNING';

@@ -47,9 +47,15 @@ async def call_of(store: Store, claim: Claim) -> Operation | None:
     return None
 
 
-def verdict_on(operation: str, claim: Claim | None) -> Literal["happened", "not_happened"] | None:
-    """What the key's row says of a call that took the key. Another call can hold it only if this one had no effect."""
-    if claim is None or (claim.operation == operation and claim.status in (Outcome.RUNNING, Outcome.UNKNOWN)):
+def verdict_on(
+    operation: str, claim: Claim | None, attempt: int | None = None
+) -> Literal["happened", "not_happened"] | None:
+    """What the key's row says of a call that took the key, or of one attempt of it.
+
+    Another call or attempt can hold the key only if this one had no effect.
+    """
+    is_holder = claim and claim.operation == operation and attempt in (None, claim.attempt)
+    if claim is None or (is_holder and claim.status in (Outcome.RUNNING, Outcome.UNKNOWN)):
         return None
     return "happened" if claim.operation == operation and claim.status is Outcome.SUCCEEDED else "not_happened"
 
@@ -91,5 +97,5 @@ def _asking_about(claim: Claim, first: Operation | None, state: State, now: floa
         operation=name,
         arguments=parse_arguments((first or operation).arguments),
         about=claim.operation if claim.operation in state.journal.doubts else None,
-        holder=e.Holder(claim.effect_key, claim.operation, is_foreign=first is None),
+        holder=e.Holder(claim.effect_key, claim.operation, is_foreign=first is None, attempt=claim.attempt),
     )

@@ -24,7 +24,8 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
             yield from _files(state, event.output)
             yield from _outcome(state, state.operation(event.operation))
         case e.ToolCallStarted(effect_key=str(key)):
-            yield partial(effects.take, Claim(key, state.id, event.operation, Outcome.RUNNING))
+            attempt = state.operation(event.operation).attempts
+            yield partial(effects.take, Claim(key, state.id, event.operation, Outcome.RUNNING, attempt))
         case e.TaskCreated():
             yield from _files(state, event.prompt)
             yield from _context(state)
@@ -70,7 +71,7 @@ def claim_of(state: State, operation: Operation) -> Claim | None:
         return None
     status = Outcome.FAILED if operation.status is Outcome.NOT_STARTED else operation.status  # it did not happen
     status = Outcome.UNKNOWN if state.is_stranded(operation) else status
-    return Claim(operation.effect_key, state.id, operation.id, status)
+    return Claim(operation.effect_key, state.id, operation.id, status, operation.attempts)
 
 
 def _outcome(state: State, operation: Operation) -> Iterator[Rider]:

@@ -75,7 +75,7 @@ def _following(key: str, state: State, row: Row, connection: Connection) -> Iter
     by = (claim and claim.decided_by) or requests.LATE_RESULT
     for request in [] if state.status in ENDED else list(state.waits.open_requests):
         holder = holder_in(state, request)
-        if holder and holder.effect_key == key and (decision := verdict_on(holder.operation, claim)):
+        if holder and holder.effect_key == key and (decision := verdict_on(holder.operation, claim, holder.attempt)):
             yield from requests.settled(state, is_held, e.RequestSettled(request, decision, by=by))
     for operation in state.journal.own_unsettled():
         is_waiting = operation.wait and operation.wait.effect_key == key and operation.status is Outcome.NOT_STARTED
