@@ -35,6 +35,8 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
             yield from _listening(state, event.wait)
         case e.RequestOpened(holder=e.Holder(effect_key=key)):
             yield partial(waiters.add, state.id, effects.TOPIC + key)
+        case e.RequestOpened(about=str(about)) if wait := state.operation(about).wait:
+            yield from _listening(state, wait)
         case e.RequestSettled() if about := state.waits.requests[event.request].opened.about:
             yield from _outcome(state, state.operation(about))
         case e.Event(to=Status() as status) if state.journal.open:

@@ -9,9 +9,8 @@ from perdure.core import requests, transitions
 from perdure.core.content import content_of
 from perdure.core.errors import FromNewerRelease, NotFound, Quarantined
 from perdure.core.events import Outcome
-from perdure.core.journal import OPEN, given_up, succeeded
+from perdure.core.journal import OPEN, Operation, given_up, succeeded
 from perdure.core.state import State
-from perdure.core.status import ENDED
 from perdure.core.views import Row
 from perdure.runtime.calls.once import holder_in, verdict_on
 from perdure.runtime.log.riders import CHILDREN, claim_of
@@ -40,9 +39,7 @@ async def _attend(store: Store, waiter: Waiter) -> bool:
             is_done = not _cares_about(key, (await amend_reading(store, task, partial(_following, key))).state)
         elif signal := await store.read(signals.get, topic.removeprefix(signals.TOPIC), 0):
             state = (await amend(store, task, partial(_hearing, signal))).state
-            is_done = not any(
-                it.signal == signal.name and _has_expired(signal, it.wait) for it in state.journal.own_unsettled()
-            )
+            is_done = not any(_has_expired(signal, it.wait) for it in _listeners(signal, state))
         else:
             is_done = False
     except FromNewerRelease:
@@ -57,11 +54,23 @@ async def _attend(store: Store, waiter: Waiter) -> bool:
 
 def _hearing(signal: Signal, state: State, row: Row) -> Iterator[e.Event]:
     """Give the signal's value to each call that waits for it, or that was given up as UNKNOWN for want of it."""
-    for operation in state.journal.own_unsettled():
-        is_awaited = operation.signal == signal.name and operation.status in (*OPEN, Outcome.UNKNOWN)
-        if is_awaited and operation.takes_signal_at(signal.at) and not _has_expired(signal, operation.wait):
-            result = succeeded(operation.id, content_of(json.loads(signal.value)))
-            yield from requests.learning(state, row.worker is not None, result)
+    is_held = row.worker is not None
+    for operation in _listeners(signal, state):
+        if not operation.takes_signal_at(signal.at) or _has_expired(signal, operation.wait):
+            continue
+        if operation.status in (*OPEN, Outcome.UNKNOWN):
+            yield from requests.learning(state, is_held, succeeded(operation.id, content_of(json.loads(signal.value))))
+        elif operation.status is Outcome.SUCCEEDED:  # the value came while a request about it was on its way
+            for request in [it.opened.request for it in state.waits.unanswered() if it.opened.about == operation.id]:
+                yield from requests.settled(
+                    state, is_held, e.RequestSettled(request, "happened", by=requests.LATE_RESULT)
+                )
+
+
+def _listeners(signal: Signal, state: State) -> list[Operation]:
+    """The task's calls that are to have this signal, with any inherited one that a person is being asked about."""
+    asked = [state.operation(it.opened.about) for it in state.waits.unanswered() if it.opened.about]
+    return list({it.id: it for it in (*state.journal.own_unsettled(), *asked) if it.signal == signal.name}.values())
 
 
 def _has_expired(signal: Signal, wait: e.Wait | None) -> bool:
@@ -73,7 +82,7 @@ def _following(key: str, state: State, row: Row, connection: Connection) -> Iter
     """Bring the task's calls and requests that depend on an effect's key into line with the key's row."""
     claim, is_held = effects.get(connection, key), row.worker is not None
     by = (claim and claim.decided_by) or requests.LATE_RESULT
-    for request in [] if state.status in ENDED else list(state.waits.open_requests):
+    for request in list(state.waits.open_requests):  # those of a FAILED task too, since a retry would wait for them
         holder = holder_in(state, request)
         if holder and holder.effect_key == key and (decision := verdict_on(holder.operation, claim, holder.attempt)):
             yield from requests.settled(state, is_held, e.RequestSettled(request, decision, by=by))
