@@ -29,6 +29,16 @@ class Declined(Exception):
 Rider = Callable[["Connection"], object]
 
 
+class Locking(Struct, frozen=True):
+    """A rider that takes these locks. A commit takes those of all its riders first, in order, to avoid deadlocks."""
+
+    names: Sequence[str]
+    rider: Rider
+
+    def __call__(self, connection: "Connection") -> object:
+        return self.rider(connection)
+
+
 class StoredEvent(Struct, frozen=True):
     task: str
     seq: int

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from perdure.core.errors import NotFound, Refused
 from perdure.core.views import Index, Row
-from perdure.store.dialect import EVENT_COLUMNS, INSERT_EVENT, Append, Connection, Rider, StoredEvent
+from perdure.store.dialect import EVENT_COLUMNS, INSERT_EVENT, Append, Connection, Locking, Rider, StoredEvent
 
 COLUMNS = (
     "id, agent, owner, title, parent, relation, created_at, "
@@ -93,7 +93,11 @@ def append(connection: Connection, appends: Sequence[Append]) -> list[bool]:
     else:  # a rider that raises fails the whole group, whose appends the writer then tries one by one
         with connection.transaction():
             applied = connection.append(list(firsts.values()))
-            for rider in [rider for task in sorted(applied) for rider in firsts[task].riders]:
+            riders = [rider for task in sorted(applied) for rider in firsts[task].riders]
+            names = {name for rider in riders if isinstance(rider, Locking) for name in rider.names}
+            for name in sorted(names) if len(names) > 1 else ():
+                connection.lock(name)
+            for rider in riders:
                 rider(connection)
     return [each.task in applied and firsts[each.task] is each for each in appends]
 

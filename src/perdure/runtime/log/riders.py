@@ -1,17 +1,17 @@
 """The rows outside the log that an event changes. They are derived here, so no writer of that event can forget them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.events import Outcome
-from perdure.core.files import File, FileRef
+from perdure.core.files import File, FileRef, ref_of
 from perdure.core.journal import Operation
 from perdure.core.state import State
 from perdure.core.status import ENDED, Status
 from perdure.store import effects, files, finding, signals, waiters
-from perdure.store.dialect import Rider
+from perdure.store.dialect import Connection, Locking, Rider
 from perdure.store.effects import Claim
 
 CHILDREN = "children "  # the topic of a task whose children may have to be paused, resumed or cancelled with it
@@ -25,7 +25,7 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
             yield from _outcome(state, state.operation(event.operation))
         case e.ToolCallStarted(effect_key=str(key)):
             attempt = state.operation(event.operation).attempts
-            yield partial(effects.take, Claim(key, state.id, event.operation, Outcome.RUNNING, attempt))
+            yield _claiming(effects.take, Claim(key, state.id, event.operation, Outcome.RUNNING, attempt))
         case e.TaskCreated():
             yield from _files(state, event.prompt)
             yield from _context(state)
@@ -34,7 +34,7 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
         case e.WaitOpened():
             yield from _listening(state, event.wait)
         case e.RequestOpened(holder=e.Holder(effect_key=key)):
-            yield partial(waiters.add, state.id, effects.TOPIC + key)
+            yield _waiting(state, effects.TOPIC + key)
         case e.RequestOpened(about=str(about)) if wait := state.operation(about).wait:
             yield from _listening(state, wait)
         case e.RequestSettled() if about := state.waits.requests[event.request].opened.about:
@@ -44,7 +44,7 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
                 for operation in state.journal.with_status(Outcome.RUNNING):
                     yield from _outcome(state, operation)
             if state.journal.children and status in (Status.PAUSED, Status.RUNNING, Status.FAILED):
-                yield partial(waiters.add, state.id, CHILDREN + state.id)
+                yield _waiting(state, CHILDREN + state.id)
 
 
 def is_plain(event: e.Event, state: State) -> bool:
@@ -59,7 +59,7 @@ def riders_of_import(state: State) -> Iterator[Rider]:
     yield from _context(state)
     for operation in state.journal.latest(state.journal.count):
         if claim := claim_of(state, operation):
-            yield partial(effects.put, claim)
+            yield _claiming(effects.put, claim)
             yield from _outcome(state, operation)
         if operation.wait and operation.status is not Outcome.SUCCEEDED:
             yield from _listening(state, operation.wait)
@@ -78,20 +78,29 @@ def claim_of(state: State, operation: Operation) -> Claim | None:
 
 def _outcome(state: State, operation: Operation) -> Iterator[Rider]:
     if claim := claim_of(state, operation):
-        yield partial(effects.update, claim)
+        yield _claiming(effects.update, claim)
         if claim.status is Outcome.UNKNOWN:  # a person may settle it through a request of another task
-            yield partial(waiters.add, state.id, effects.TOPIC + claim.effect_key)
+            yield _waiting(state, effects.TOPIC + claim.effect_key)
 
 
 def _listening(state: State, wait: e.Wait) -> Iterator[Rider]:
     if wait.kind in ("signal", "effect"):
         topic = f"{signals.TOPIC}{wait.name}" if wait.kind == "signal" else f"{effects.TOPIC}{wait.effect_key}"
-        yield partial(waiters.add, state.id, topic)
+        yield _waiting(state, topic)
+
+
+def _waiting(state: State, topic: str) -> Rider:
+    return Locking([topic], partial(waiters.add, state.id, topic))
+
+
+def _claiming(write: Callable[[Claim, Connection], object], claim: Claim) -> Rider:
+    return Locking([effects.TOPIC + claim.effect_key], partial(write, claim))
 
 
 def _files(state: State, content: Content) -> Iterator[Rider]:
     if content.has_files:
-        yield partial(files.add, state.id, [part for part in content.parts if isinstance(part, File | FileRef)])
+        parts = [part for part in content.parts if isinstance(part, File | FileRef)]
+        yield Locking([ref_of(part).file for part in parts], partial(files.add, state.id, parts))
 
 
 def _context(state: State) -> Iterator[Rider]:
