@@ -8,7 +8,7 @@ from perdure.core.content import Content
 from perdure.core.errors import Refused
 from perdure.core.events import Outcome
 from perdure.core.journal import Operation, parse_arguments
-from perdure.core.requests import opening
+from perdure.core.requests import LATE_RESULT, opening
 from perdure.core.state import State
 from perdure.core.text import one_line
 from perdure.runtime.hold import Hold
@@ -24,7 +24,7 @@ async def obstacle(hold: Hold, name: str, key: str) -> e.ToolCallFinished | e.Re
     for doubt in list(hold.state.journal.in_doubt()):  # an inherited one hears of a verdict in no other way
         is_unsettled = doubt.effect_key == key and doubt.position < hold.state.journal.inherited
         if is_unsettled and (decision := verdict_on(doubt.id, claim)):
-            hold.add(e.OutcomeSettled(doubt.id, decision, by=claim and claim.decided_by))
+            hold.add(e.OutcomeSettled(doubt.id, decision, by=decider_of(doubt.id, claim)))
     if claim is None or claim.status is Outcome.FAILED:
         return None
     if claim.status is Outcome.RUNNING:
@@ -58,6 +58,13 @@ def verdict_on(
     if claim is None or (is_holder and claim.status in (Outcome.RUNNING, Outcome.UNKNOWN)):
         return None
     return "happened" if claim.operation == operation and claim.status is Outcome.SUCCEEDED else "not_happened"
+
+
+def decider_of(operation: str, claim: Claim | None) -> str | None:
+    """Who gave that verdict. The row no longer says so once the key has been taken anew."""
+    if claim is None or claim.operation != operation or claim.status in (Outcome.RUNNING, Outcome.UNKNOWN):
+        return None
+    return claim.decided_by or LATE_RESULT
 
 
 def holder_in(state: State, name: str) -> e.Holder | None:

@@ -35,7 +35,7 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
             yield from _listening(state, event.wait)
         case e.RequestOpened(holder=e.Holder(effect_key=key)):
             yield _waiting(state, effects.TOPIC + key)
-        case e.RequestOpened(about=str(about)) if wait := state.operation(about).wait:
+        case e.RequestOpened(about=str(doubt)) if wait := state.operation(doubt).wait:
             yield from _listening(state, wait)
         case e.RequestSettled() if about := state.waits.requests[event.request].opened.about:
             yield from _outcome(state, state.operation(about))

@@ -12,7 +12,7 @@ from perdure.core.events import Outcome
 from perdure.core.journal import OPEN, Operation, given_up, succeeded
 from perdure.core.state import State
 from perdure.core.views import Row
-from perdure.runtime.calls.once import holder_in, verdict_on
+from perdure.runtime.calls.once import decider_of, holder_in, verdict_on
 from perdure.runtime.log.riders import CHILDREN, claim_of
 from perdure.runtime.log.task_log import amend, amend_reading
 from perdure.runtime.upkeep import children
@@ -81,10 +81,10 @@ def _has_expired(signal: Signal, wait: e.Wait | None) -> bool:
 def _following(key: str, state: State, row: Row, connection: Connection) -> Iterator[e.Event]:
     """Bring the task's calls and requests that depend on an effect's key into line with the key's row."""
     claim, is_held = effects.get(connection, key), row.worker is not None
-    by = (claim and claim.decided_by) or requests.LATE_RESULT
     for request in list(state.waits.open_requests):  # those of a FAILED task too, since a retry would wait for them
         holder = holder_in(state, request)
         if holder and holder.effect_key == key and (decision := verdict_on(holder.operation, claim, holder.attempt)):
+            by = decider_of(holder.operation, claim)
             yield from requests.settled(state, is_held, e.RequestSettled(request, decision, by=by))
     for operation in state.journal.own_unsettled():
         is_waiting = operation.wait and operation.wait.effect_key == key and operation.status is Outcome.NOT_STARTED
@@ -94,7 +94,7 @@ def _following(key: str, state: State, row: Row, connection: Connection) -> Iter
         is_unknown = own and own.effect_key == key and own.status is Outcome.UNKNOWN
         if is_unknown and (decision := verdict_on(operation.id, claim)):
             yield from [given_up(operation, "its task ended")] if state.is_stranded(operation) else ()
-            yield e.OutcomeSettled(operation.id, decision, by=by)
+            yield e.OutcomeSettled(operation.id, decision, by=decider_of(operation.id, claim))
     yield from transitions.waking(state)
 
 
