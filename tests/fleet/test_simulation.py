@@ -11,13 +11,13 @@ import pytest
 
 from perdure import Agent, Refused, StopTimeout
 from perdure.runtime.calls import admission
-from perdure.store import claims, sqlite, tasks
+from perdure.store import claims, sqlite
 from perdure.testing import Call
 
 from support.programs import eventually
 from support.promises import Obstinate, Office, check_effects, check_log, check_requests
 from support.running import log_of, requests_to, start
-from support.simulation import START, World
+from support.simulation import START, Turmoil, World
 
 SEEDS = range(int(os.environ.get("PERDURE_SEEDS", 25)))
 SCRIPT = [
@@ -31,42 +31,21 @@ SCRIPT = [
 BOSS = [Call("sleep", duration="2s"), [Call("delegate", agent="a", prompt=part) for part in "12"], "done"]
 
 
-class Trial:
+class Trial(Turmoil):
     def __init__(self, seed):
-        self.world = world = World(seed, START + 50)  # so that schedules fire among the faults
-        self.chance, self.office = world.chance, Office(lambda: world.chance.random() ** 2)
+        world = World(seed, START + 50)  # so that schedules fire among the faults
+        self.office = Office(lambda: world.chance.random() ** 2)
         self.agent = Agent("a", model=Obstinate(SCRIPT, delay=0.2), tools=self.office.tools, concurrency=5)
         self.boss = Agent("boss", model=Obstinate(BOSS), delegates=[self.agent], sleep=True)
-        self.acknowledged, self.sent, self.trespasses, self.calm_at = {}, [], [], 0
-        self.workers = [self.worker() for _ in range(3)]
-        world.lost_answers, world.on_boundary = 0.03, self.on_boundary
-
-    def worker(self):
-        return self.world.process([self.boss], self.chance.choice("ab"), heartbeat=1, lease=3, concurrency=3)
-
-    def on_boundary(self, process, append, is_stored):
-        if hasattr(append, "epoch") and not is_stored:
-            self.holder = tasks.get(self.world.connection, append.task).worker
-        elif hasattr(append, "epoch") and self.holder != process.worker:
-            self.trespasses.append(append.task)
-
-    def fault(self):
-        place, kind = self.chance.randrange(3), self.chance.choice(["kill", "kill", "stall", "stall", "outage"])
-        if kind == "kill":
-            self.workers[place].kill()
-            self.workers[place] = self.worker()
-        elif kind == "stall":
-            self.workers[place].stall(seconds := self.chance.uniform(0, 10))
-            self.calm_at = max(self.calm_at, self.world.now() + seconds + 3)
-        else:
-            self.world.away_until = self.world.now() + self.chance.uniform(0, 4)
+        self.acknowledged, self.sent = {}, []
+        super().__init__(world, [self.boss])
 
     async def control(self, task):
         move = self.chance.choice(["pause", "resume", "resume", "send", "retry", "look", "look"] * 3 + ["cancel"])
         with suppress(Refused, StopTimeout):
             if move == "send":
                 reader = await task.send(text := f"message {self.chance.random()}", steer=self.chance.random() < 0.5)
-                self.sent += [(task.id, text)] * (reader is task)
+                self.sent.append((reader.id, text))
             elif move != "look":
                 await getattr(task, move)()
         self.acknowledged[task.id] = await log_of(task)
@@ -74,7 +53,7 @@ class Trial:
     async def decide(self, task):
         for request in (await task.show())["requests"]:
             # Nobody can honestly say that a call did not happen while a frozen worker may still make it.
-            if request["kind"] != "unknown_outcome" or self.world.now() > self.calm_at:
+            if request["kind"] != "unknown_outcome" or self.is_calm():
                 await self.office.decide(task, request)
 
     async def run(self):
@@ -118,7 +97,8 @@ def simulate(seed):
             assert trial.office.acted_at.get(task, 0) <= trial.world.seconds(log[-1]["at"]) + 0.002
         if log[-1]["type"] == "completed":
             queued = [event for event in log if event["type"] == "message_queued"]
-            assert sorted(it["text"] for it in queued) == sorted(text for to, text in trial.sent if to == task)
+            sent = [text for to, text in trial.sent if to == task and text != log[0]["prompt"]]
+            assert sorted(it["text"] for it in queued) == sorted(sent)
             assert sum(event["type"] == "message_delivered" for event in log) == len(queued)
     return logs
 

@@ -220,6 +220,44 @@ class World:
         gc.collect(0)
 
 
+class Turmoil:
+    """Three workers, and the faults that befall them."""
+
+    def __init__(self, world, agents):
+        self.world, self.chance, self.agents = world, world.chance, agents
+        self.trespasses, self.calm_at = [], {}
+        self.workers = [self.worker() for _ in range(3)]
+        world.lost_answers, world.on_boundary = 0.03, self.on_boundary
+
+    def worker(self):
+        return self.world.process(self.agents, self.chance.choice("ab"), heartbeat=1, lease=3, concurrency=3)
+
+    def on_boundary(self, process, append, is_stored):
+        if hasattr(append, "epoch") and not is_stored:
+            row = tasks.get(self.world.connection, append.task)
+            self.holder = row and row.worker
+        elif hasattr(append, "epoch") and self.holder != process.worker:
+            self.trespasses.append(append.task)
+
+    def fault(self):
+        place, kind = self.chance.randrange(3), self.chance.choice(["kill", "kill", "stall", "stall", "outage"])
+        process = self.workers[place]
+        if kind == "kill":
+            process.kill()
+            self.workers[place] = self.worker()
+        elif kind == "stall" and process.state == "running":
+            process.stall(seconds := self.chance.uniform(0, 10))
+            held = [row.id for row in workers.held_by(self.world.connection, process.worker)]
+            held += [task for other, task in self.calm_at if other is process and not self.is_calm(task)]
+            self.calm_at |= {(process, task): self.world.now() + seconds + 3 for task in held}
+        elif kind == "outage":
+            self.world.away_until = self.world.now() + self.chance.uniform(0, 4)
+
+    def is_calm(self, task=None):
+        """Whether no frozen worker may still make a call of this task, or of any."""
+        return all(at < self.world.now() for (_, each), at in self.calm_at.items() if task in (None, each))
+
+
 def simulated(test):
     """Make a test of `async def test(world, ...)`."""
 
