@@ -1,5 +1,6 @@
-"""The agent of the chaos test. Its effects are lines in a file, outside the store."""
+"""The agents of the chaos test. Their effects are lines in files, outside the store."""
 
+import json
 import random
 import time
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from perdure import NOT_HAPPENED, Agent, ToolContext, tool
 from perdure.testing import Call
 
+from support.desk import Desk
 from support.promises import Obstinate
 
 
@@ -46,3 +48,16 @@ script = [
     "ok",
 ]
 agent = Agent("chaos", model=Obstinate(script), tools=[pay, refund, spawn])
+
+
+def note(*entry, folder=Path()):
+    with open(folder / "desk", "a") as ledger:
+        ledger.write(json.dumps(entry) + "\n")
+
+
+def read_desk(folder=Path()):
+    return list(map(json.loads, (folder / "desk").read_text().split("\n")[:-1]))  # the last may be half written
+
+
+desk = Desk(note, read_desk, random, pause_s=0.2, patience_s=2)
+globals().update({each.name: each for each in desk.agents})  # a worker takes the agents at its app's top level
