@@ -1,7 +1,6 @@
 """What lookups, signals and effects' keys cost in a full store, and what is paid by work that uses none of them."""
 
 import asyncio
-import gc
 import hashlib
 import json
 import multiprocessing
@@ -141,7 +140,7 @@ def ratios(store):
     with ExitStack() as stack:
         times = asyncio.run(in_full_stores({size: stack.enter_context(scratch(store)) for size in SIZES}))
     medians = {name: [median(found[size]) * 1000 for size in SIZES] for name, found in times.items()}
-    return {name: f"{few:.2f}, {many:.2f} ms: {many / few:.2f}×" for name, (few, many) in medians.items()}  # noqa: RUF001
+    return {name: f"{few:.2f}, {many:.2f} ms: {many / few:.2f}×" for name, (few, many) in medians.items()}
 
 
 class Counting:
@@ -192,13 +191,10 @@ async def memory(db, url):
             await runtime.idle()
             peak.append(tracemalloc.get_traced_memory()[1])
             between.append(tracemalloc.get_traced_memory()[0])
-        gc.collect()
-        collected = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     thread = f"A thread with {FILES} PDFs of {FILE_BYTES / 1e6:g} MB"
     return {
         f"{thread}: the most held between requests": f"{max(between) / 1e6:.1f} MB",
-        "The same, after a garbage collection": f"{collected / 1e6:.1f} MB",
         "The peak, while a request sends all of them": f"{max(peak) / 1e6:.0f} MB",
     }
 
