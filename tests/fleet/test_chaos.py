@@ -163,8 +163,9 @@ def test_the_promises_hold_under_kills_and_freezes(fleet):
     until(lambda: not [it for it in psutil.process_iter(["cwd"]) if it.info["cwd"] == str(fleet.folder)])
     desk.check(ledger := visitors.ledger(), desk_logs)
     assert not any("deadlock" in worker.output() for worker in fleet.started)
-    recoveries = sum(task["recoveries"] for task in (*tasks, *at_desk))
-    assert recoveries >= KILLS // 2
+    recoveries = sum(task["recoveries"] for task in tasks)
+    desk_recoveries = sum(task["recoveries"] for task in at_desk)
+    assert recoveries + desk_recoveries >= KILLS // 2
     statuses = dict(Counter(task["status"] for task in tasks))
     assert statuses.get("COMPLETED"), statuses
     print(
@@ -172,7 +173,7 @@ def test_the_promises_hold_under_kills_and_freezes(fleet):
     )
     events = [event for log in desk_logs.values() for event in log]
     print(
-        f"The desk: {len(at_desk)} tasks, {sum(it['recoveries'] for it in at_desk)} recoveries, "
+        f"The desk: {len(at_desk)} tasks, {desk_recoveries} recoveries, "
         f"{len(set(visitors.threads.values()))} threads, {len(visitors.signalled)} signals, "
         f"{len(desk.entries(ledger, 'acted'))} keys that acted, none twice, {len(visitors.decided)} verdicts, "
         f"{sum(bool(it.get('same_as')) for it in events)} calls answered from an earlier one"

@@ -10,8 +10,8 @@ from perdure.core.events import Outcome
 from perdure.core.requests import LATE_RESULT
 from perdure.runtime.upkeep import waiters
 from perdure.store import effects
-from perdure.store.postgres import PostgresConnection
 from perdure.store.dialect import Unavailable
+from perdure.store.postgres import PostgresConnection
 from perdure.testing import Call
 
 from support.programs import eventually

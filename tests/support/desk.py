@@ -22,7 +22,7 @@ POLICIES = ("auto", "manual", "fail")
 
 
 class Clerk(ScriptedModel):
-    """Does the latest job, one call a turn, and writes down which jobs it was shown."""
+    """Does the latest job, one call a turn, and writes down which jobs and answers it was shown."""
 
     def __init__(self, desk):
         super().__init__([])
@@ -32,7 +32,8 @@ class Clerk(ScriptedModel):
         messages = request.messages
         jobs = {place: it.text.split() for place, it in enumerate(messages) if isinstance(it, UserMessage)}
         jobs = {place: words for place, words in jobs.items() if words[0].startswith("j")}
-        self.desk.note("asked", request.task, [words[0] for words in jobs.values()])
+        answers = [it.text for it in messages if it.text.startswith("done")]
+        self.desk.note("asked", request.task, [words[0] for words in jobs.values()], answers)
         await asyncio.sleep(self.desk.pause())
         name, *moves = jobs[max(jobs)]
         if not (moves := moves[sum(not isinstance(it, UserMessage) for it in messages[max(jobs) :]) :]):
@@ -178,10 +179,10 @@ def check_threads(ledger, logs):
         threads[thread] += [task] * (task not in threads[thread])
     for place, (kind, task, *rest) in enumerate(ledger):
         work[task] += [place] * (kind in ("asked", "began", "acted"))
-        views[task] += rest if kind == "asked" else []
+        views[task] += [rest] * (kind == "asked")
     for thread, tasks in threads.items():
         after = {logs[it][0]["parent"] if logs[it][0]["relation"] == "follow_up" else None: it for it in tasks}
-        line, jobs = [after[None]], []
+        line, jobs, answers = [after[None]], [], set()
         while line[-1] in after:
             line.append(after[line[-1]])
         assert sorted(line) == sorted(tasks), f"the thread {thread} has branched"
@@ -191,7 +192,9 @@ def check_threads(ledger, logs):
         for task in line:
             log = logs[task]
             jobs.append(log[0]["prompt"].split()[0])
-            seen = [view[view.index(jobs[0]) :] if jobs[0] in view else [] for view in views[task]]  # a fork has more
+            assert all(answers <= set(its) for _, its in views[task]), f"{task} did not see all of {answers}"
+            answers |= {it["result"] for it in log if it["type"] == "completed"}
+            seen = [its[its.index(jobs[0]) :] if jobs[0] in its else [] for its, _ in views[task]]  # a fork has more
             assert all(view[: len(jobs)] == jobs for view in seen), f"{task} did not see all of {jobs}"
             sent = {it["message"]: it["text"].split()[0] for it in log if it["type"] == "message_queued"}
             jobs += [sent[it["message"]] for it in log if it["type"] == "message_delivered"]
