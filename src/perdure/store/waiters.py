@@ -41,7 +41,9 @@ def wake_task(connection: Connection, task: str) -> None:
 
 def due(connection: Connection, topic: str | None = None) -> list[Waiter]:
     only, values = ("", []) if topic is None else ("topic = ? AND", [topic])
-    rows = connection.run(f"SELECT task, topic, due FROM perdure_waiters WHERE {only} {DUE} LIMIT {AT_ONCE}", *values)
+    rows = connection.run(
+        f"SELECT task, topic, due FROM perdure_waiters WHERE {only} {DUE} ORDER BY due LIMIT {AT_ONCE}", *values
+    )
     return sorted(map(Waiter._make, rows))  # not by their random stamps, so that a seed reproduces a simulation
 
 

@@ -29,6 +29,9 @@ def riders_of(event: e.Event, state: State) -> Iterator[Rider]:
         case e.TaskCreated():
             yield from _files(state, event.prompt)
             yield from _context(state)
+            yield from _inherited_waits(state)
+        case e.ThreadJoined():
+            yield from _inherited_waits(state)
         case e.MessageQueued():
             yield from _files(state, event.text)
         case e.WaitOpened():
@@ -57,6 +60,7 @@ def is_plain(event: e.Event, state: State) -> bool:
 def riders_of_import(state: State) -> Iterator[Rider]:
     """What all the events of a task have left outside its log, but for its files. `state` has every operation."""
     yield from _context(state)
+    yield from _inherited_waits(state)
     for operation in state.journal.latest(state.journal.count):
         if claim := claim_of(state, operation):
             yield _claiming(effects.put, claim)
@@ -81,6 +85,13 @@ def _outcome(state: State, operation: Operation) -> Iterator[Rider]:
         yield _claiming(effects.update, claim)
         if claim.status is Outcome.UNKNOWN:  # a person may settle it through a request of another task
             yield _waiting(state, effects.TOPIC + claim.effect_key)
+
+
+def _inherited_waits(state: State) -> Iterator[Rider]:
+    """A signal that comes late settles its call in every task that has inherited the doubt."""
+    for operation in state.journal.in_doubt():
+        if operation.wait and operation.status is Outcome.UNKNOWN and operation.position < state.journal.inherited:
+            yield from _listening(state, operation.wait)
 
 
 def _listening(state: State, wait: e.Wait) -> Iterator[Rider]:

@@ -33,6 +33,7 @@ async def _attend(store: Store, waiter: Waiter) -> bool:
     try:
         if topic.startswith(CHILDREN):
             if not await children.align(store, task):
+                await store.write(waiters.wake_task, task)  # for a new place in the order, so that it holds up no other
                 return False
         elif topic.startswith(effects.TOPIC):
             key = topic.removeprefix(effects.TOPIC)
@@ -68,9 +69,9 @@ def _hearing(signal: Signal, state: State, row: Row) -> Iterator[e.Event]:
 
 
 def _listeners(signal: Signal, state: State) -> list[Operation]:
-    """The task's calls that are to have this signal, with any inherited one that a person is being asked about."""
+    """The calls that are to have this signal, inherited ones too, with any that a person is being asked about."""
     asked = [state.operation(it.opened.about) for it in state.waits.unanswered() if it.opened.about]
-    return list({it.id: it for it in (*state.journal.own_unsettled(), *asked) if it.signal == signal.name}.values())
+    return list({it.id: it for it in (*state.journal.unsettled(), *asked) if it.signal == signal.name}.values())
 
 
 def _has_expired(signal: Signal, wait: e.Wait | None) -> bool:
