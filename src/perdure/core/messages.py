@@ -1,6 +1,6 @@
 """What a model is sent and what it replies, in a form that belongs to no provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -46,6 +46,7 @@ class Reply(Struct, frozen=True, gc=False):
     finish: Finish = "stop"
     usage: Usage = Usage()
     native: Native | None = None
+    warnings: tuple[str, ...] = ()  # for the task's viewers, such as a setting that the model does not take
 
 
 class ToolResult(Struct, frozen=True, gc=False, array_like=True):
@@ -106,3 +107,4 @@ class ModelRequest:
     temperature: float | None = None
     thinking: Thinking | None = None  # None leaves it to the provider
     estimate: int = 0  # our count of its tokens, which stands in where a server reports none
+    on_thinking: Callable[[str], None] = lambda text: None  # takes the reasoning that a provider shows, as it arrives

@@ -3,18 +3,28 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from perdure.core.messages import ModelRequest, Reply
+from perdure.core.messages import ModelRequest, Reply, Usage
 
-FailureKind = Literal["transient", "fatal", "quota", "overflow"]
+FailureKind = Literal[
+    "transient",  # the provider is overloaded or down, which the task waits out
+    "unreachable",  # no connection was made: the same, if the host has ever answered
+    "garbled",  # it answered, but with no usable reply, so it is asked a few times more
+    "fatal",
+    "quota",
+    "overflow",
+]
 
 
 class ModelError(Exception):
     """A request that gave no usable reply. The message never holds a key."""
 
-    def __init__(self, kind: FailureKind, message: str, retry_after_s: float | None = None) -> None:
+    def __init__(
+        self, kind: FailureKind, message: str, retry_after_s: float | None = None, *, usage: Usage | None = None
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after_s = retry_after_s
+        self.usage = usage  # what the attempt cost, if the provider said
 
 
 @runtime_checkable

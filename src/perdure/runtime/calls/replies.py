@@ -147,6 +147,8 @@ async def _stream_with_files(hold: Hold, model: Model, request: ModelRequest) ->
 
 async def _stream(hold: Hold, model: Model, request: ModelRequest) -> Reply:
     on_text = hold.log.stream if request.number is not None else lambda text: None  # a summary is not for viewers
+    if request.number is not None:
+        request.on_thinking = hold.log.think
     with tracing.model_span(hold.state, model.name) as note_usage:
         reply = await hold.interruptibly(lambda: model.reply(request, on_text))
         note_usage(reply.usage)

@@ -86,6 +86,9 @@ class TaskLog:
         self._has_partial_reply = True
         self.store.replies.add(self.row.id, self.row.epoch, self.row.seq, text)
 
+    def think(self, text: str) -> None:
+        """Reasoning that the provider shows. Viewers get it apart from the reply."""
+
     def end_stream(self) -> str:
         """Close the reply that is being streamed, if there is one, and give its text."""
         return self.store.replies.end(self.row.id, self.row.epoch)
