@@ -83,10 +83,10 @@ async def test_an_interrupted_call_is_reconciled_or_its_repeat_is_guarded(sqlite
     assert [it["kind"] for it in task["requests"]] == ["unknown_outcome"] * (not options)
 
 
-async def test_a_model_s_passing_failure_is_retried_and_a_lasting_one_fails(sqlite, model, theirs):
+async def test_a_model_s_outage_is_waited_out_and_a_lasting_one_fails(sqlite, model, theirs):
     model.script(Call("pay", cents=1), Refuses(503), Refuses(400, message="no such thing"))
     task = await run(Agent("a", engine=PydanticAI(theirs, deps=(ledger := []))), sqlite)
-    assert (task["reason"], len(of_type(task, "retry_started")), ledger) == ("model_error", 1, [1])
+    assert (task["reason"], len(of_type(task, "parked")), ledger) == ("model_error", 1, [1])
     assert "no such thing" in task["error"]
 
 

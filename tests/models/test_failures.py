@@ -52,7 +52,7 @@ async def test_refusals_are_classed_and_the_sdk_does_not_retry(wire, model):
         ("chat", {"error": {"code": "insufficient_quota"}}, "quota"),
         ("chat", {"error": "out of memory"}, "transient"),
         ("chat", delta("content_filter"), "fatal"),
-        ("chat", "{not json", "transient"),
+        ("chat", "{not json", "garbled"),
         ("responses", {"type": "error", "code": "context_length_exceeded", "message": "long"}, "overflow"),
         ("responses", {"type": "response.failed", "response": {"error": {"code": "server_error"}}}, "transient"),
         ("messages", {"type": "error", "error": {"type": "overloaded_error"}}, "transient"),
@@ -78,7 +78,7 @@ async def test_retry_after_in_each_of_its_forms(model):
 @each_wire
 async def test_a_server_that_is_not_there_is_named(wire, model):
     error = await failure_of(model.model(wire, base_url=f"http://127.0.0.1:{(port := free_port())}/v1"))
-    assert error.kind == "transient" and str(port) in str(error)
+    assert error.kind == "unreachable" and str(port) in str(error)
 
 
 @each_wire

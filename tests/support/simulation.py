@@ -135,7 +135,7 @@ class Process:
                 if (now := self.now()) >= self.world.away_until and now - self.beat_at >= heartbeat_s:
                     workers.beat(self.world.connection, worker, now)
                     self.beat_at = now
-                await asyncio.sleep(0.4)
+                await asyncio.sleep(max(0.4, heartbeat_s / 25))
 
         self.worker, self.beating = worker.id, self.spawn(beat())
 

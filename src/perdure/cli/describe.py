@@ -32,6 +32,7 @@ _WAYS = {
 }
 # A wait for a person shows as its request, and one for a time as that time.
 _AWAITED = {
+    "time": "the model {}, which is unavailable",
     "signal": "the signal {}",
     "effect": "another call of {} with the same effect",
     "thread": "task {} of its thread",
@@ -71,7 +72,9 @@ def awaited(task: TaskSummary) -> str | None:
     wait = task["waits_for"]
     if wait is None or wait["kind"] not in _AWAITED or task["status"] in ENDED:
         return None
-    return _AWAITED[wait["kind"]].format(wait["name"]) if wait["name"] else f"its {wait['kind']}"
+    return (
+        _AWAITED[wait["kind"]].format(wait["name"]) if wait["name"] else {"children": "its children"}.get(wait["kind"])
+    )
 
 
 def request_lines(request: Request) -> Iterator[Sequence[Span]]:
@@ -116,6 +119,8 @@ async def next_step(options: Options, runtime: Runtime, task: TaskSummary) -> st
     attach = command_line(options, f"attach {id}") + ("" if options.app or task["agent"] == BUILT_IN else " --app FILE")
     if state == "PAUSED":
         return f"To go on: {command_line(options, f'resume {id}')}" + ("" if is_served else f" && {attach}")
+    if is_served and (wait := task["waits_for"]) and wait["kind"] == "time" and wait["name"]:
+        return f"It goes on by itself. To try at once: {command_line(options, f'retry {id}')}"
     if task["requests"] or any(worker["id"] == task["worker"] for worker in alive) or is_served:
         return None
     lack = f"No running worker knows the agent {task['agent']}" if alive else "No worker is running"

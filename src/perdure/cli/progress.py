@@ -24,7 +24,12 @@ _STAGES = {
     "rework": "Reworking",
     "summary": "Summary",
 }
-_MOVES = {"retry": "trying again", "fallback": "using the fallback model", "compact": "shortening the context"}
+_MOVES = {
+    "retry": "trying again",
+    "park": "waiting for it",
+    "fallback": "using the fallback model",
+    "compact": "shortening the context",
+}
 _OWN_TOOLS = ("ask_user", "propose_plan", "propose_spec")  # shown as a request and its decision, not as calls
 
 
@@ -127,6 +132,8 @@ def _remark(event: e.Event) -> str | None:
             return "Its worker was lost; recovering."
         case e.RetryStarted():
             return f"Retrying at {local(iso(event.wake_at) or '')}." if event.wake_at else "Retrying."
+        case e.RetryRequested():
+            return "Trying now, as a person asked."
         case e.Parked():
             return f"Waiting{f' until {local(at)}' if (at := iso(event.wake_at)) else ''}: {event.why}."
         case e.ChildStarted():

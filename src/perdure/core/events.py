@@ -138,6 +138,12 @@ class PauseRequested(Event, tag="pause_requested"):
     by: str | None = None
 
 
+class RetryRequested(Event, tag="retry_requested"):
+    """A person wants a task that is waiting for its next try to make it now."""
+
+    by: str | None = None
+
+
 class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     """What one piece of a task's work waits for. It is over when any of the conditions that it has comes true."""
 
@@ -146,8 +152,8 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     operations: tuple[str, ...] = ()  # all of these have their results
     until: Time | None = None  # this time has come
     wakes_after: int | None = None  # a steering message with a higher number is queued
-    name: str | None = None  # of the signal, of the tool whose effect it is, or of the task that is ahead in the thread
-    since: Time | None = None  # when the wait for a signal began
+    name: str | None = None  # of the signal, the effect's tool, the task ahead in the thread, or the failing model
+    since: Time | None = None  # when the wait for a signal or a model began
     effect_key: str | None = None
 
 

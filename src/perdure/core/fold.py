@@ -81,7 +81,7 @@ def apply(state: State, event: e.Event, at: float) -> None:
         if event.to is not None:
             lifecycle.move(event.to, at)
             waits.move(event.to, _before_start(state, at))
-        lifecycle.apply(event)
+        lifecycle.apply(event, at)
         journal.apply(event, at)
         if type(event) in _OF_A_TURN:
             if work is not None:

@@ -6,9 +6,16 @@ from msgspec import Struct
 
 from perdure.core import events as e
 from perdure.core.codec import BadLog
-from perdure.core.status import WORKING, Status, allows
+from perdure.core.status import ENDED, WORKING, Status, allows
 
 ON_THE_CLOCK = WORKING | {Status.RETRYING}  # the statuses whose time counts against a task's `timeout`
+
+
+class Outage(Struct, frozen=True, gc=False):
+    """The task's model is failing, and the task waits for it."""
+
+    since: float
+    cause: str
 
 
 class Lifecycle(Struct, omit_defaults=True):
@@ -24,6 +31,7 @@ class Lifecycle(Struct, omit_defaults=True):
     automatic_retries: int = 0  # in a row
     recoveries: int = 0
     crashes: int = 0  # since the task last made progress
+    outage: Outage | None = None
 
     def deadline(self, timeout_s: float | None) -> float | None:
         """When the task's time is up, if its clock is running."""
@@ -39,10 +47,12 @@ class Lifecycle(Struct, omit_defaults=True):
         self.status, self.status_since = status, at
         if status not in WORKING and status is not Status.RECOVERING:
             self.pause_requested = False
+        if status in (*ENDED, Status.PAUSED):
+            self.outage = None
 
-    def apply(self, event: e.Event) -> None:
+    def apply(self, event: e.Event, at: float) -> None:
         if type(event) is e.ModelReplied:
-            self.crashes = self.automatic_retries = 0
+            self.crashes, self.automatic_retries, self.outage = 0, 0, None
         elif type(event) is e.ToolCallFinished:
             if event.outcome is not e.Outcome.UNKNOWN and not event.late:
                 self.crashes = 0
@@ -57,6 +67,11 @@ class Lifecycle(Struct, omit_defaults=True):
             self.crashes += 1
         elif type(event) is e.RetryStarted:
             self._retry(event)
+        elif type(event) is e.FailureHandled and event.move == "park":
+            self.outage = Outage(self.outage.since if self.outage else at, event.error)
+            self.crashes = 0  # an outage may outlast many deploys, and a task that gets this far crashes no worker
+        elif type(event) is e.SettingsChanged:
+            self.outage = None
 
     def begin_clock(self, at: float) -> None:
         """The time for which a task was queued in its thread does not count, even if it was resumed meanwhile."""

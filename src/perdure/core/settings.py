@@ -45,4 +45,5 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
     timeout: _Seconds | None = None
     request_timeout: _Seconds | None = None
+    outage_timeout: _Seconds = 6 * 3600.0
     batch_timeout: Annotated[float, Meta(gt=0, le=MAX_BATCH_S)] = 120.0

@@ -51,7 +51,7 @@ def waking(state: State) -> Iterator[Event]:
 
 def _why(wait: e.Wait) -> str:
     if wait.kind == "time":
-        return "it sleeps" if wait.wakes_after is not None else "its model's provider asked for a wait"
+        return "it sleeps" if wait.name is None else f"its model {wait.name} is unavailable"
     if wait.kind == "effect":
         return f"another call of {wait.name} with the same effect is running"
     return "its child tasks are at work" if wait.kind == "children" else f"it waits for the signal {wait.name}"
@@ -105,7 +105,12 @@ def cancelled(state: State, *, unconfirmed: bool = False, by: str | None = None)
     yield e.Cancelled(unconfirmed, by)
 
 
-def retrying(state: State) -> Iterator[Event]:
+def retrying(state: State, by: str | None) -> Iterator[Event]:
+    if (state.status is Status.RETRYING and state.waits.blocked) or (
+        state.status in WORKING and state.lifecycle.outage
+    ):
+        yield e.RetryRequested(by)
+        return
     if state.status is not Status.FAILED or state.lifecycle.failure is None:
         raise refusal(state, "retried")
     if state.relation == "child":  # it would work on where its parent's cancel and budget no longer reach

@@ -49,7 +49,7 @@ class Summary(Struct, frozen=True, omit_defaults=True):
     wake_at: float | None = None
     requests: list[Any] = []  # of `shapes.Request`; a list must not fail on one that another release wrote
     unknowns: int = 0
-    waits_for: tuple[str, str | None] | None = None  # unless that is a person or a time, which the fields above tell
+    waits_for: tuple[str, str | None] | None = None  # unless the fields above tell: a person, or a mere time
 
 
 class Particulars(Struct):
@@ -122,7 +122,7 @@ def _waits_for(state: State) -> tuple[str, str | None] | None:
     for wait in state.waits.blocked:
         if wait.kind == "children":
             return wait.kind, next(filter(None, map(state.journal.children.get, wait.operations)), None)
-        if wait.kind not in ("person", "time"):
+        if wait.name is not None:
             return wait.kind, wait.name
     return None
 
@@ -190,7 +190,7 @@ def row_json(row: Row, particulars: Particulars) -> shapes.TaskSummary:
 
 def task_json(row: Row, state: State, particulars: Particulars) -> shapes.TaskDetails:
     """A task in full."""
-    journal = state.journal
+    journal, outage = state.journal, state.lifecycle.outage
     latest = journal.latest(JOURNAL_LENGTH)
     older = [each for each in journal.unsettled() if each.position < journal.total - len(latest)]
     unresolved = [each for each in older if each.status in (Outcome.RUNNING, Outcome.UNKNOWN)]
@@ -203,7 +203,7 @@ def task_json(row: Row, state: State, particulars: Particulars) -> shapes.TaskDe
         "steps": [{"title": step.title, "status": step.status} for step in state.outline.steps],
         "operations": [operation_json(state, each) for each in unresolved + latest],
         "queued": [{"text": each.text.text, "steer": each.steer} for each in state.waits.queue.values()],
-        "warnings": list(state.outline.warnings.values()),
+        "warnings": [*state.outline.warnings.values(), *([outage.cause] if outage else ())],
     }
 
 

@@ -30,6 +30,7 @@ class Waits(Struct, omit_defaults=True):
     queue: dict[int, e.MessageQueued] = {}
     messages_sent: int = 0
     woken_by: int = 0  # messages up to this one have ended a sleep, and end no other
+    retried_at: float = 0  # when a person last asked for a retry, which no back-off or breaker may hold up
 
     @property
     def wake_at(self) -> float | None:
@@ -51,6 +52,8 @@ class Waits(Struct, omit_defaults=True):
             return wait.request not in self.open_requests
         if wait.wakes_after is not None and self.is_steered(wait.wakes_after):
             return True
+        if wait.kind == "time" and wait.since is not None:
+            return self.retried_at > wait.since
         if wait.kind == "effect" and wait.operations[0] in journal.open:
             return journal.operations[wait.operations[0]].wait is None
         return bool(wait.operations) and not any(name in journal.open for name in wait.operations)
@@ -101,6 +104,8 @@ class Waits(Struct, omit_defaults=True):
                     for wait in event.waits
                 )
             case e.RetryStarted(wake_at=float(wake_at)):
-                self.blocked = (Wait("time", until=wake_at),)
+                self.blocked = (Wait("time", until=wake_at, since=at),)
+            case e.RetryStarted() | e.RetryRequested():
+                self.retried_at = at
             case e.Woke():
                 self.blocked = ()

@@ -105,7 +105,7 @@ async def retry(store: Store, task: str, by: str | None, settings: Settings | No
                 f"Task {task} is FAILED, and its thread has gone on in task {later[-1].id}, so it cannot be retried. "
                 f"To try again apart from the thread: perdure fork {task}"
             )
-        yield from transitions.retrying(state)
+        yield from transitions.retrying(state, by)
         yield from transitions.changing(state, settings, by)
 
     await _recover_holder(store, task)

@@ -47,6 +47,7 @@ class Shared:
     chance: random.Random
     hold_fds: tuple[int, ...] = ()
     breakers: defaultdict[object, Breaker] = field(default_factory=lambda: defaultdict(Breaker))
+    warned: set[str] = field(default_factory=set)  # the codes of the warnings that the process's log has had
 
 
 class Activity:

@@ -61,12 +61,13 @@ class Definition:
             "Put that engine back, and retry the task."
         )
 
-    def model_for(self, name: str, options: Mapping[str, Any]) -> Model:
-        own = [model for model in (self.model, self.fallback) if model is not None]
+    def model_for(self, name: str, options: Mapping[str, Any], is_fallback: bool) -> Model:
+        """The two models may differ in nothing but their keys, so the one with the same role is preferred."""
+        own = [it for it in ((self.fallback, self.model) if is_fallback else (self.model, self.fallback)) if it]
         for model in own:
             if model.name == name and model.options() == options:
                 return model
-        key = msgspec.json.encode([name, options])
+        key = msgspec.json.encode([name, options, is_fallback])
         if key not in self._restored:
             self._restored[key] = restored(name, options, own)
         return self._restored[key]

@@ -28,7 +28,9 @@ from perdure.core.shapes import Json
 from perdure.engines.frameworks.history import History
 from perdure.engines.frameworks.pydantic_files import Files, without_bytes
 from perdure.engines.replayed import as_result
-from perdure.runtime.port import ATTEMPTS, REPEATED, BuiltInRun, OneAtATime, PassingFailure, as_json, is_same_call
+from perdure.models.errors import refusal
+from perdure.models.protocol import FailureKind, ModelError
+from perdure.runtime.port import ATTEMPTS, REPEATED, BuiltInRun, OneAtATime, as_json, is_same_call
 from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
 from perdure.tools.once import EffectKey
@@ -59,11 +61,10 @@ class _Journaled(AbstractCapability[Any]):
             try:
                 fresh.append(reply := await handler(request_context))
             except exceptions.ModelAPIError as error:
-                passes = is_transient(error) or isinstance(error, exceptions.ModelConnectionError)
-                raise (PassingFailure if passes else TaskFailed)("model_error", describe(error)) from error
+                raise _model_error(error) from error
             return reply.text or "", _usage(self._run, reply), ModelMessagesTypeAdapter.dump_json([reply]).decode()
 
-        record = await self._in_turn.own_model({"turn": ctx.run_step}, ask)
+        record = await self._in_turn.own_model(request_context.model.model_name, {"turn": ctx.run_step}, ask)
         [reply] = fresh or ModelMessagesTypeAdapter.validate_json(record)
         assert isinstance(reply, ModelResponse)
         return reply
@@ -238,6 +239,18 @@ def _check_names(agent: AbstractAgent[Any, Any], tools: Mapping[str, object]) ->
     if all(isinstance(each, dict) for each in known):
         for name in set(tools).difference(*filter(None, known)):
             raise ConfigError(f"PydanticAI has options for a tool {name}, which the agent does not have.")
+
+
+def _model_error(error: exceptions.ModelAPIError) -> ModelError:
+    if isinstance(error, exceptions.ModelHTTPError):
+        return refusal(error.model_name, error.status_code, error.body, error.headers)
+    kinds: dict[FailureKind, tuple[type[Exception], ...]] = {
+        "unreachable": (exceptions.ModelConnectionError,),
+        "transient": (exceptions.ModelRateLimitError, exceptions.ModelUnavailableError, exceptions.ModelServerError),
+        "quota": (exceptions.ModelQuotaExceededError,),
+    }
+    kind = next((kind for kind, classes in kinds.items() if isinstance(error, classes)), None)
+    return ModelError(kind or ("garbled" if is_transient(error) else "fatal"), describe(error))
 
 
 def _usage(run: BuiltInRun[History], reply: ModelResponse) -> Usage:

@@ -115,9 +115,10 @@ async def _summarised(
     record = head_and_tail(f"The task: {task.title}\n\n" + "\n".join(parts), room)
     request = run.request(_SUMMARISE.format(length // 2), [UserMessage(Content(record))], (), tokens_in(record))
     try:
-        reply = await run.reply_to(replace(request, number=None, thinking=None), is_turn=False)
+        reply = await run.reply_to(replace(request, number=None), is_turn=False)
         text, usage = reply.text.strip(), reply.usage
-    except TaskFailed:  # if the model is really down, the next request finds that out
+    except TaskFailed as failure:  # if no request works, the next turn finds that out
+        run.report(Warned("no_summary", f"Old turns were cut to a digest, since no summary came: {failure.error}"))
         text, usage = "", Usage()
     summary = head_and_tail(text or digest_of(old), length)
     return msgspec.structs.replace(event, level="summary" if text else "digest", summary=summary, usage=usage)

@@ -1,7 +1,10 @@
-"""Getting one reply from a task's model: budgets, retries, the breaker, parking and the fallback."""
+"""Getting one reply from a task's model: the budget, each attempt with its files, and what it cost."""
 
-from collections.abc import Sequence
+import logging
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from perdure.core import events as e
 from perdure.core.content import Content
@@ -11,19 +14,15 @@ from perdure.core.state import State
 from perdure.models.protocol import Model, ModelError
 from perdure.runtime import tracing
 from perdure.runtime.calls import attachments
-from perdure.runtime.failures import PassingFailure, after_model_failure, backoff_s
+from perdure.runtime.calls.outages import Source, first_answer
 from perdure.runtime.hold import Hold
 
-MAX_PARK_S = 7 * 86400
 _GO_ON = UserMessage(Content("Your last reply was empty. Go on with what is left, or give your answer if nothing is."))
+_log = logging.getLogger("perdure.task")
 
 
 class _EmptyReply(ModelError):
     """Claude gives one when it takes its turn for over, and gives it again for as long as the request is the same."""
-
-
-class Overflow(TaskFailed):
-    """The provider found the request too long. An engine that can shorten it catches this."""
 
 
 def request_for(
@@ -55,11 +54,12 @@ def check_budget(state: State) -> None:
 async def get_reply(hold: Hold, request: ModelRequest) -> Reply:
     """Raises TaskFailed when no model gives one."""
     settings = hold.state.settings
-    check_budget(hold.state)
-    reply = await _ask(hold, settings.model, settings.model_options, request, settings.fallback_model is not None)
-    reply = reply or await _ask(hold, settings.fallback_model, settings.fallback_options, request, False)
-    assert reply is not None
-    return reply
+    if settings.model is None:
+        raise ConfigError('The task has no model. Give its agent one: Agent(..., model="provider:name").')
+    sources = [_source(hold, request, settings.model, settings.model_options, is_fallback=False)]
+    if settings.fallback_model is not None:
+        sources.append(_source(hold, request, settings.fallback_model, settings.fallback_options, is_fallback=True))
+    return await first_answer(hold, sources)
 
 
 def replied(state: State, request: ModelRequest, reply: Reply) -> e.ModelReplied:
@@ -76,46 +76,26 @@ def replied(state: State, request: ModelRequest, reply: Reply) -> e.ModelReplied
     return e.ModelReplied(reply.text, tuple(calls), reply.finish, reply.usage, reply.native, request.estimate)
 
 
-async def _ask(
-    hold: Hold, name: str | None, options: dict[str, object], request: ModelRequest, has_fallback: bool
-) -> Reply | None:
-    """The reply, or None to go to the fallback."""
-    if name is None:
-        raise ConfigError('The task has no model. Give its agent one: Agent(..., model="provider:name").')
-    model = hold.agent.model_for(name, options)
-    breaker, attempt = hold.shared.breakers[name, options.get("base_url")], 0
-    # The conversation knows its own files. Any other list of messages is the engine's, and is searched.
-    is_searched = hold.state.conversation.files or request.messages is not hold.state.conversation.messages
-    has_files = is_searched and any(content.has_files for content in attachments.contents_of(request.messages))
-    while breaker.admits(hold.now()):
+def _source(
+    hold: Hold, request: ModelRequest, name: str, options: Mapping[str, Any], *, is_fallback: bool
+) -> Source[Reply]:
+    async def ask() -> Reply:
+        nonlocal request
+        check_budget(hold.state)
+        model, conversation = hold.agent.model_for(name, options, is_fallback), hold.state.conversation
+        # The conversation knows its own files. Any other list of messages is the engine's, and is searched.
+        is_searched = conversation.files or request.messages is not conversation.messages
+        has_files = is_searched and any(content.has_files for content in attachments.contents_of(request.messages))
         try:
-            reply = await (_stream_with_files if has_files else _stream)(hold, model, request)
-        except ModelError as error:
-            hold.log.end_stream()  # viewers drop the partial text when they see the next event
-            # A provider that names a time to come back is busy, not broken.
-            breaker.report(hold.now(), failed=error.kind == "transient" and error.retry_after_s is None)
-            move = after_model_failure(error, attempt, has_fallback)
-            hold.add(e.FailureHandled(name, str(error), move))
-            if move == "fallback":
-                return None
-            if move == "park":
-                await hold.wait_for(e.Wait("time", until=hold.now() + min(error.retry_after_s or 0, MAX_PARK_S)))
-                continue
-            if move != "retry":
-                raise _failure(error) from error
-            await hold.back_off((error.retry_after_s or 0) + backoff_s(attempt, hold.shared.chance))
-            attempt += 1
-            if isinstance(error, _EmptyReply) and _GO_ON not in request.messages[-1:]:
+            return await (_stream_with_files if has_files else _stream)(hold, model, request)
+        except _EmptyReply:
+            if _GO_ON not in request.messages[-1:]:
                 request = replace(request, messages=[*request.messages, _GO_ON])
-        else:
-            breaker.report(hold.now(), failed=False)
-            hold.log.end_stream()
-            return reply
-    text = f"{name} keeps failing, so its circuit is open."
-    hold.add(e.FailureHandled(name, text, "fallback" if has_fallback else "fail"))
-    if has_fallback:
-        return None
-    raise PassingFailure("circuit_open", text, max(0, breaker.probe_at - hold.now()))
+            raise
+
+    # Rate limits go by the key, so a model with a key of its own shares its breaker with no other agent's.
+    owner = hold.agent.name if options.get("own_key") else None
+    return Source(name, hold.shared.breakers[name, options.get("base_url"), is_fallback, owner], ask)
 
 
 async def _stream_with_files(hold: Hold, model: Model, request: ModelRequest) -> Reply:
@@ -136,7 +116,6 @@ async def _stream_with_files(hold: Hold, model: Model, request: ModelRequest) ->
             if error.kind not in ("fatal", "overflow"):
                 raise
             refusal = refusal or error
-            hold.log.end_stream()
         else:
             if refusal is not None:
                 hold.add(*attachments.withholding(model.name, without, refusal))
@@ -149,17 +128,27 @@ async def _stream(hold: Hold, model: Model, request: ModelRequest) -> Reply:
     on_text = hold.log.stream if request.number is not None else lambda text: None  # a summary is not for viewers
     if request.number is not None:
         request.on_thinking = hold.log.think
-    with tracing.model_span(hold.state, model.name) as note_usage:
-        reply = await hold.interruptibly(lambda: model.reply(request, on_text))
-        note_usage(reply.usage)
-    if not reply.calls and not reply.text.strip() and reply.finish != "length":
-        raise _EmptyReply("transient", f"{model.name} gave an empty reply.")
+    try:
+        with tracing.model_span(hold.state, model.name) as note_usage:
+            reply = await hold.interruptibly(lambda: model.reply(request, on_text))
+            note_usage(reply.usage)
+        if not reply.calls and not reply.text.strip() and reply.finish != "length":
+            raise _EmptyReply("garbled", f"{model.name} gave an empty reply.", usage=reply.usage)
+    except ModelError as error:
+        hold.log.end_stream()  # viewers drop the partial text when they see the next event
+        if error.usage is not None:
+            hold.add(e.UsageAdded(error.usage))
+        raise
+    hold.log.end_stream()
+    for text in reply.warnings:
+        _warn(hold, text)
     return reply
 
 
-def _failure(error: ModelError) -> TaskFailed:
-    if error.kind == "overflow":
-        return Overflow("model_error", str(error))
-    if error.kind == "transient":
-        return PassingFailure("model_error", str(error), error.retry_after_s or 0)
-    return TaskFailed("quota" if error.kind == "quota" else "model_error", str(error))
+def _warn(hold: Hold, text: str) -> None:
+    """Once in each task, and once in the worker's own log."""
+    if (code := f"model_{zlib.crc32(text.encode()):08x}") not in hold.state.outline.warnings:
+        hold.add(e.Warned(code, text))
+    if code not in hold.shared.warned:
+        hold.shared.warned.add(code)
+        _log.warning("%s", text)

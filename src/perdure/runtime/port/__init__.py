@@ -7,8 +7,7 @@ from perdure.runtime.calls.actions import Action, ActionCall, ask_user, read_res
 from perdure.runtime.calls.admission import REPEATED, is_same_call
 from perdure.runtime.calls.attachments import media_in, suspects, withholding
 from perdure.runtime.calls.delegation import Job
-from perdure.runtime.calls.replies import Overflow
-from perdure.runtime.failures import PassingFailure
+from perdure.runtime.calls.outages import Overflow
 from perdure.runtime.output import ATTEMPTS, BadOutput, OutputType, asking_for
 from perdure.runtime.port.built_in import BuiltInRun
 from perdure.runtime.port.one_at_a_time import OneAtATime
@@ -27,7 +26,6 @@ __all__ = [
     "OneAtATime",
     "OutputType",
     "Overflow",
-    "PassingFailure",
     "ReportedCalls",
     "Run",
     "as_json",

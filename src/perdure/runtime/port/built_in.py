@@ -15,7 +15,7 @@ from perdure.core.files import File
 from perdure.core.journal import CONFIRMED, not_run, succeeded
 from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, Usage
 from perdure.core.state import State
-from perdure.runtime.calls import attachments, delegation, invocation, replies
+from perdure.runtime.calls import attachments, delegation, invocation, outages, replies
 from perdure.runtime.calls.actions import Action
 from perdure.runtime.hold import Activity, Hold
 from perdure.runtime.log.task_log import Stopped
@@ -211,13 +211,20 @@ class BuiltInRun(Run[S]):
         return self._patches[key]
 
     def own_model(
-        self, label: object, ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]]
+        self, model: str, label: object, ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]]
     ) -> Coroutine[Any, Any, str]:
-        """A request that a framework makes itself. `ask` gives the reply's text, its usage, and a record to replay."""
+        """A request that a framework makes itself. `ask` gives the reply's text, its usage, and a record to replay.
+
+        It raises ModelError. Quick retries are the framework's own, and an outage is waited out here.
+        """
+
+        async def attempt() -> tuple[str, Usage, str]:
+            self.check_budget()
+            return await self._hold.interruptibly(ask)
 
         async def work(operation: str) -> None:
-            self.check_budget()
-            text, usage, record = await self._hold.interruptibly(ask)
+            source = outages.Source(model, self._hold.shared.breakers[model, self.task.agent, None], attempt, retries=0)
+            text, usage, record = await outages.first_answer(self._hold, [source])
             self._hold.add(
                 e.ModelReplied(text, usage=usage), e.ToolCallFinished(operation, e.Outcome.SUCCEEDED, Content(record))
             )

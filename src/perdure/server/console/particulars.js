@@ -4,15 +4,16 @@ import { h, link, visible } from "./parts.js";
 
 /** @typedef {import("./machine.js").Task} Task */
 
-/** @type {Record<string, ((name: string) => import("./parts.js").Child[]) | undefined>} */
+/** @type {Record<string, ((name: string) => "" | import("./parts.js").Child[]) | undefined>} */
 const AWAITED = {
+  time: (name) => name && [`The model ${name}, which is unavailable`],
   signal: (name) => [`The signal ${name}`],
   effect: (name) => [`Another call of ${name} with the same effect`],
   thread: (name) => ["Task ", link(`/tasks/${name}`, name), " of its thread"],
   children: (name) => (name ? ["Its child ", link(`/tasks/${name}`, name)] : ["Its children"]),
 };
 
-/** Facts by their names. A wait for a person shows as its request, and one for a time as that. @param {Task} task */
+/** Facts by their names. A wait for a person shows as its request, and a sleep as its time. @param {Task} task */
 export function particulars({ id, thread, context, waits_for }) {
   const awaited = AWAITED[waits_for?.kind]?.(waits_for.name);
   return {

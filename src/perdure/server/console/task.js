@@ -173,9 +173,10 @@ function controls(task, { derived, status, stopping }) {
     await call("DELETE", `/tasks/${task.id}`);
     tell({ type: "go", path: "/tasks" });
   };
+  const awaitsModel = task.waits_for?.kind === "time" && Boolean(task.waits_for.name);
   return [
     derived.runState === "paused" ? control("Resume") : derived.canCancelTask && control("Pause"),
-    status === "FAILED" && task.relation !== "child" && control("Retry"),
+    ((status === "FAILED" && task.relation !== "child") || awaitsModel) && control("Retry"),
     stopping === "pressed" && h("button", { disabled: true }, "Stopping…"),
     derived.isTerminal && button("Delete", remove, "quiet"),
   ];

@@ -5,7 +5,7 @@ import { badge, button, clock, duration, fill, h, link, visible } from "./parts.
 /** @typedef {import("./machine.js").LogEvent} LogEvent */
 
 /** @type {Record<string, string>} */
-const MOVES = { retry: "trying again", fallback: "using the fallback model", compact: "shortening the context" };
+const MOVES = { retry: "trying again", park: "waiting for it", fallback: "using the fallback model", compact: "shortening the context" };
 /** @type {Record<string, string>} */
 const STAGES = {
   draft: "Planning",
@@ -37,6 +37,7 @@ const by = (event) => (event.by ? ` by ${event.by}` : "");
 const MARKS = {
   recovered: () => ["warn", "Its worker was lost. The task was recovered from its log."],
   retry_started: (event) => ["warn", event.wake_at ? `Retrying by itself at ${clock(event.wake_at)}` : "Retried"],
+  retry_requested: (event) => ["", `Told to try now${by(event)}`],
   failure_handled: (event) => [
     "warn",
     event.move in MOVES && `${event.error.replace(/\.$/, "")}; ${MOVES[event.move]}`,
