@@ -2,6 +2,7 @@
 
 from perdure.api.blocking import BlockingSchedules, BlockingTask
 from perdure.core.shapes import (
+    Chunk,
     Erased,
     Event,
     FileInfo,
@@ -9,9 +10,11 @@ from perdure.core.shapes import (
     Operation,
     QueuedMessage,
     Request,
+    Reset,
     Schedule,
     Signal,
     Step,
+    StreamItem,
     TaskDetails,
     TaskSummary,
     Usage,
@@ -22,6 +25,7 @@ from perdure.core.shapes import (
 __all__ = [
     "BlockingSchedules",
     "BlockingTask",
+    "Chunk",
     "Erased",
     "Event",
     "FileInfo",
@@ -29,9 +33,11 @@ __all__ = [
     "Operation",
     "QueuedMessage",
     "Request",
+    "Reset",
     "Schedule",
     "Signal",
     "Step",
+    "StreamItem",
     "TaskDetails",
     "TaskSummary",
     "Usage",

@@ -5,7 +5,7 @@ Each method is derived from the async one of the same name, so the two cannot di
 
 import atexit
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -14,7 +14,7 @@ from perdure.api.agent import Agent
 from perdure.api.runtime import Runtime, Schedules
 from perdure.api.task import Task
 from perdure.core.errors import StoreError
-from perdure.core.shapes import Event
+from perdure.core.shapes import Event, StreamItem
 from perdure.process.forks import check_not_forked, leak
 
 if TYPE_CHECKING:
@@ -81,13 +81,19 @@ class BlockingTask(_Blocking[Task]):
 
     def events(self, after: int = 0, *, follow: bool = True) -> Iterator[Event]:
         """The events after this `seq`: until the task ends or, with `follow=False`, as far as they go now."""
-        events = self._target.events(after, follow=follow)
+        return self._iterate(self._target.events(after, follow=follow))
+
+    def stream(self, after: int = 0) -> Iterator[StreamItem]:
+        """As `events`, with chunks of text and reasoning in between, and resets that take chunks back."""
+        return self._iterate(self._target.stream(after))
+
+    def _iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
         try:
-            while (event := self._wait(lambda: anext(events, None))) is not None:
-                yield event
+            while (item := self._wait(lambda: anext(items, None))) is not None:
+                yield item
         finally:
             with suppress(StoreError, RuntimeError):
-                self._wait(events.aclose)
+                self._wait(items.aclose)
 
     show = _blocking(Task.show)
     messages = _blocking(Task.messages)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from perdure.core import checks
 from perdure.core.durations import Duration
 from perdure.core.events import Decision
-from perdure.core.shapes import Event, Message, TaskDetails
+from perdure.core.shapes import Event, Message, StreamItem, TaskDetails
 from perdure.service import archiving, controlling, following, reading, submitting, transcript
 from perdure.service.attaching import Files
 from perdure.service.authority import Caller, visible_task
@@ -38,6 +38,15 @@ class Task:
         async with aclosing(following.events(*await self._target(), after, follow=follow)) as events:
             async for event in events:
                 yield event
+
+    async def stream(self, after: int = 0) -> AsyncGenerator[StreamItem, None]:
+        """As `events`, with chunks of text and reasoning in between. A reply's text chunks add up to its whole text.
+
+        A reset says that the chunks since the last event are void.
+        """
+        async with aclosing(following.stream(*await self._target(), after)) as items:
+            async for item in items:
+                yield item
 
     async def messages(self) -> list[Message]:
         """The thread up to this task, for display: without the runtime's notes."""

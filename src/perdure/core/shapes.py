@@ -23,6 +23,24 @@ TaskStatus = Literal[
     "COMPLETED",
     "CANCELLED",
 ]
+ChunkKind = Literal["text", "thinking"]
+
+
+class Chunk(TypedDict):
+    """A piece of a reply's text, or of the reasoning for it."""
+
+    type: Literal["chunk"]
+    kind: ChunkKind
+    text: str
+
+
+class Reset(TypedDict):
+    """The chunks since the last event are void."""
+
+    type: Literal["reset"]
+
+
+StreamItem = Event | Chunk | Reset
 
 
 class Usage(TypedDict):

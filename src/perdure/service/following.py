@@ -10,10 +10,12 @@ from perdure.core import checks
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError, Quarantined, TaskCancelled, TaskFailed
 from perdure.core.events import Chunk, Record
-from perdure.core.shapes import Event, TaskDetails, TaskSummary
+from perdure.core.shapes import Event, StreamItem, TaskDetails, TaskSummary
 from perdure.core.status import ENDED, Status
+from perdure.core.streaming import Stream
 from perdure.core.views import Particulars, Row, event_json, row_json
 from perdure.runtime.log import following, history
+from perdure.runtime.log.following import NOTHING, Seen
 from perdure.service import reading
 from perdure.service.authority import Caller, visible_task
 from perdure.service.node import Node
@@ -35,7 +37,7 @@ def check_cursor(task: TaskSummary, after: int) -> None:
 
 
 async def pages(
-    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: Seen = NOTHING
 ) -> AsyncGenerator[list[Record] | Chunk, None]:
     """Lists of consecutive events until the task ends, with the text of a reply in between if `live`."""
     task = await visible_task(node, caller, task)
@@ -45,7 +47,7 @@ async def pages(
 
 
 async def feed(
-    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: tuple[int, int] = (0, 0)
+    node: Node, caller: Caller, task: str, after: int, *, live: bool = True, seen: Seen = NOTHING
 ) -> AsyncGenerator[Record | Chunk, None]:
     """As `pages`, one event at a time."""
     async with aclosing(pages(node, caller, task, after, live=live, seen=seen)) as items:
@@ -70,6 +72,14 @@ async def events(node: Node, caller: Caller, task: str, after: int, *, follow: b
         for record in page:
             yield event_json(record)
         after = page[-1].seq
+
+
+async def stream(node: Node, caller: Caller, task: str, after: int) -> AsyncGenerator[StreamItem, None]:
+    after, row, told = checks.whole(after, "after", 0), await reading.row_of(node, caller, task), Stream()
+    async with aclosing(pages(node, caller, row.id, after, seen=(0, 0, 0))) as items:
+        async for item in items:
+            for each in told.live(item) if isinstance(item, Chunk) else told.logged(item):
+                yield each
 
 
 async def until(node: Node, caller: Caller, task: str, condition: Callable[[TaskSummary], bool]) -> TaskSummary:

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from perdure.store.dialect import Connection
 
+# A reply's reasoning is in the same rows as its answer, from this position on. Release 1 takes only the pieces that
+# join on to the answer, so it passes over these.
+REASONING = 2**40
 
-class PartialReply:
-    """One reply so far. `stream` is the task's `seq` when it began, and offsets count code points."""
 
-    def __init__(self, stream: int) -> None:
-        self.stream = stream
+class LiveText:
+    """Text that grows at its end. Offsets count code points."""
+
+    def __init__(self) -> None:
         self.length = 0
         self._text = io.StringIO(newline="")
 
@@ -20,8 +23,21 @@ class PartialReply:
         self.length += self._text.write(text)
 
     def since(self, offset: int) -> str:
-        self._text.seek(offset)
+        self._text.seek(min(offset, self.length))
         return self._text.read()
+
+
+class PartialReply(LiveText):
+    """One answer so far, with its reasoning. `stream` is the task's `seq` when the first of the two began."""
+
+    def __init__(self, stream: int) -> None:
+        super().__init__()
+        self.stream = stream
+        self.reasoning = LiveText()
+
+    @property
+    def cursor(self) -> tuple[int, int, int]:
+        return self.stream, self.length, self.reasoning.length
 
 
 class Piece(NamedTuple):
@@ -42,19 +58,24 @@ def save(connection: Connection, batches: Sequence[Sequence[tuple[Piece, int]]])
     return [None] * len(batches)
 
 
-def read(connection: Connection, known: Mapping[str, tuple[int, int]]) -> dict[str, list[Piece]]:
-    """For each task that has a partial reply, its pieces from the one that holds the known stream's offset."""
+def read(connection: Connection, known: Mapping[str, Sequence[int]]) -> dict[str, list[Piece]]:
+    """For each task that has a partial reply, its pieces from those that hold the known `cursor`, or its beginning."""
     found = {}
     for task, stream in connection.run(
         "SELECT task, max(stream) FROM perdure_live WHERE task = ANY(?) GROUP BY task", list(known)
     ):
-        rows = connection.run(
-            "SELECT * FROM perdure_live WHERE task = ? AND stream = ? AND start >= "
-            "(SELECT max(start) FROM perdure_live WHERE task = ? AND stream = ? AND start <= ?) ORDER BY start",
-            *(task, stream, task, stream, known[task][1] if known[task][0] == stream else 0),
-        )
-        if rows:
-            found[task] = list(map(Piece._make, rows))
+        answer, reasoning, *_ = (*known[task][1:], 0) if known[task][0] == stream else (0, 0)
+        pieces = [
+            Piece._make(row)
+            for first, offset in ((0, answer), (REASONING, reasoning))
+            for row in connection.run(
+                "SELECT * FROM perdure_live WHERE task = ? AND stream = ? AND start < ? AND start >= (SELECT "
+                "max(start) FROM perdure_live WHERE task = ? AND stream = ? AND start BETWEEN ? AND ?) ORDER BY start",
+                *(task, stream, first + REASONING, task, stream, first, first + offset),
+            )
+        ]
+        if pieces:
+            found[task] = pieces
     return found
 
 
@@ -64,6 +85,7 @@ def extended(reply: PartialReply | None, pieces: Sequence[Piece]) -> PartialRepl
     if reply is None or reply.stream != pieces[0].stream:
         reply = PartialReply(pieces[0].stream)
     for piece in pieces:
-        if piece.start <= reply.length:
-            reply.add(piece.data.decode()[reply.length - piece.start :])
+        text, start = reply if piece.start < REASONING else reply.reasoning, piece.start % REASONING
+        if start <= text.length:
+            text.add(piece.data.decode()[text.length - start :])
     return reply

@@ -88,6 +88,9 @@ class TaskLog:
 
     def think(self, text: str) -> None:
         """Reasoning that the provider shows. Viewers get it apart from the reply."""
+        if text:  # a provider that hides its reasoning sends empty pieces
+            self._has_partial_reply = True
+            self.store.replies.add(self.row.id, self.row.epoch, self.row.seq, text, is_reasoning=True)
 
     def end_stream(self) -> str:
         """Close the reply that is being streamed, if there is one, and give its text."""
