@@ -138,6 +138,27 @@ test("after a check it agrees with the server, whatever was lost, doubled, late 
   assert.ok(compared > 1000, `live text was compared only ${compared} times`);
 });
 
+test("reasoning is kept apart from the text, is fetched again after a gap, and ends where no text follows", async () => {
+  const world = await new World().opened(),
+    { machine } = world,
+    think = (offset, text) => machine.streamEvent({ kind: "thinking", stream: 2, offset, text });
+  world.stream = { id: 2, points: [] };
+  [think(0, "🙂 hm"), think(2, "hm, so")];
+  assert.deepEqual([machine.draft.thinking.text, machine.draft.text], ["🙂 hm, so", ""]);
+  const joins = [];
+  world.join = (cursors) => joins.push(cursors);
+  think(20, "after a lost piece");
+  await world.settle();
+  assert.deepEqual(joins, [{ after: 2, stream: 2, offset: 0, thinking: 8 }]);
+  world.append("message_queued");
+  await world.settle();
+  assert.equal(machine.draft.thinking.text, "🙂 hm, so");
+  world.stream = null;
+  world.append("tool_call_added");
+  await world.settle();
+  assert.equal(machine.draft, null);
+});
+
 test("the classifier", () => {
   const states = (statuses, facts) => new Set(statuses.split(" ").map((status) => classify({ status, ...facts })));
   const active = "PENDING PLANNING RUNNING RETRYING RECOVERING CANCELLING";

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from perdure import Agent, BlockingRuntime
 from perdure.testing import Call, ScriptedModel
 
+from support import thinker
 from support.client import PNG, TOKEN, upload
 from support.model_server import Events, delta
 from support.programs import program, until
@@ -93,6 +94,28 @@ def test_a_reload_in_mid_reply_gives_the_exact_text(perdure, visit):
     go_on.set()
     shows(page, "Completed")
     expect(page.locator(".model :is(.markdown, .text), .draft .text")).to_have_text(["One 🙂 汉字 and two."])
+
+
+def test_reasoning_is_shown_as_text_apart_from_the_answer_and_stays_folded(perdure, visit):
+    thinker.install(
+        perdure, ["think", "<b>Hm</b> 🙂"], ["wait", "1"], ["think", ", so"], ["say", "Yes."], ["wait", "2"]
+    )
+    server = perdure.serve()
+    page = visit(server, f"/tasks/{server.client.submit()}")
+    expect(thought := page.locator(".thinking .text")).to_have_text("<b>Hm</b> 🙂")
+    page.reload()
+    expect(thought).to_have_text("<b>Hm</b> 🙂")
+    expect(thought).to_be_visible()
+    expect(page.locator(".draft")).to_have_text("")
+    page.get_by_text("Thinking").click()
+    (perdure.folder / "1").touch()
+    expect(page.locator(".draft")).to_have_text("Yes.")
+    expect(thought).to_have_text("<b>Hm</b> 🙂, so")
+    expect(thought).to_be_hidden()
+    (perdure.folder / "2").touch()
+    shows(page, "Completed")
+    expect(page.locator(".thinking")).to_be_hidden()
+    expect(page.locator(".markdown")).to_have_text("Yes.")
 
 
 def test_a_task_that_finishes_while_the_page_is_offline(perdure, visit):

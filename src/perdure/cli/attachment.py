@@ -95,7 +95,7 @@ class Attachment:
     async def _show_feed(self, until: int | None = None) -> None:
         if until is not None and until <= self._shown_seq:
             return
-        items = following.feed(*self._target, self._shown_seq, live=self._is_live and until is None)
+        items = following.feed(*self._target, self._shown_seq, live=self._is_live and until is None, seen=(0, 0, 0))
         async with aclosing(items):
             async for item in items:
                 if not self._options.json:

@@ -9,6 +9,7 @@ from perdure.core import events as e
 from perdure.core.events import Chunk
 from perdure.core.secrets import mask
 from perdure.core.shapes import TaskDetails
+from perdure.core.streaming import Thought
 from perdure.core.text import one_line
 from perdure.core.views import iso
 
@@ -42,11 +43,20 @@ class Progress:
         self._steps: list[str] = []
         self._known_steps = [step["title"] for step in task["steps"]]
         self._streamed = ""
+        self._is_thinking = False  # the cursor is in a line of reasoning
         self._answer = ""
         self._spinner: Status | None = None
 
     def show(self, item: e.Record | Chunk) -> None:
         self.stop_spinner()
+        if isinstance(item, Thought):
+            label = "" if self._is_thinking else "\n" * bool(self._streamed) + "Thinking: "
+            self._is_thinking = True
+            self._write((label + item.text, "dim"), end="")
+            return
+        if self._is_thinking:
+            self._is_thinking = False
+            self._write()
         if isinstance(item, Chunk):
             self._streamed += item.text
             self._write(item.text, end="")

@@ -21,7 +21,7 @@ from perdure.process.waiting import first
 from perdure.server import problems
 from perdure.server.gate import secret_of
 from perdure.server.routes import TheAccess, TheCaller, TheNode
-from perdure.server.sse import SLOW_S
+from perdure.server.sse import SLOW_S, name_of
 from perdure.service import following, reading
 from perdure.service.authority import Caller
 from perdure.service.node import Node
@@ -46,6 +46,7 @@ class Join(Struct, tag="join"):
     after: Position | None = None
     stream: Position = 0
     offset: Position = 0
+    thinking: Position | None = None
 
 
 class Leave(Struct, tag="leave"):
@@ -137,10 +138,12 @@ class _Viewer:
         target = self._node, self._caller, (task := known["id"])
         await self._send({"type": "snapshot", "task": known})
         after = max(known["seq"] - WINDOW, 0) if order.after is None else order.after
-        async with aclosing(following.pages(*target, after, seen=(order.stream, order.offset))) as items:
+        async with aclosing(
+            following.pages(*target, after, seen=(order.stream, order.offset, order.thinking))
+        ) as items:
             async for item in items:
                 if isinstance(item, Chunk):
-                    await self._send({"type": "chunk", "task": task, **item._asdict()})
+                    await self._send({"type": name_of(item), "task": task, **item._asdict()})
                     continue
                 events = list(map(_displayed, item))
                 # The task comes before its events, since a page leaves the room when it has the last of them.

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from perdure.core.errors import PerdureError
 from perdure.core.events import Chunk, Record
 from perdure.core.status import ENDED
+from perdure.core.streaming import Thought
 from perdure.core.views import event_json
 from perdure.process.waiting import first
 from perdure.server import problems
@@ -43,14 +44,23 @@ async def events(
     after: Position = 0,
     stream: Position = 0,
     offset: Position = 0,
+    thinking: Annotated[int | None, Query(ge=0)] = None,
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
-    """Log events have an id. Live text is `event: chunk`, from its start or from `stream` and `offset`."""
+    """Log events have an id. Live text is `event: chunk`, from its start or from `stream` and `offset`.
+
+    Reasoning is `event: thinking`. It is sent only if `thinking` is given, which is the offset in it.
+    """
     task, after = await reading.summary(node, caller, id), after if last_event_id is None else last_event_id
     following.check_cursor(task, after)
     if task["status"] in ENDED and after == task["seq"]:
         return Response(status_code=204)  # which stops an EventSource from coming back
-    return _EventStream(access, caller, following.feed(node, caller, task["id"], after, seen=(stream, offset)))
+    items = following.feed(node, caller, task["id"], after, seen=(stream, offset, thinking))
+    return _EventStream(access, caller, items)
+
+
+def name_of(piece: Chunk) -> str:
+    return "thinking" if isinstance(piece, Thought) else "chunk"
 
 
 class _EventStream(Response):
@@ -71,7 +81,7 @@ class _EventStream(Response):
                 async for item in self._items:
                     self._quiet_s = 0
                     if isinstance(item, Chunk):
-                        await write(f"event: chunk\ndata: {json.dumps(item._asdict())}\n\n")
+                        await write(f"event: {name_of(item)}\ndata: {json.dumps(item._asdict())}\n\n")
                     else:
                         await write(f"id: {item.seq}\ndata: {json.dumps(event_json(item))}\n\n")
             except PerdureError as error:

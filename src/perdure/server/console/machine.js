@@ -6,13 +6,15 @@
  * @typedef {{seq: number, at: string, type: string, status: string, [field: string]: any}} LogEvent
  * @typedef {{id: string, seq: number, status: string, requests: any[], [field: string]: any}} Task
  * @typedef {{status: string, seq: number, asking: boolean, stream: {id: number, cursor: number} | null}} Check
- * @typedef {{kind: "start" | "chunk", stream: number, offset: number, text: string}
+ * @typedef {{kind: "start" | "chunk" | "thinking", stream: number, offset: number, text: string}
  *   | {kind: "done" | "error" | "cancelled", seq: number}} StreamEvent
- * @typedef {{id: number, text: string, length: number, state: "streaming" | "completed" | "error" | "cancelled"}} Draft
+ * @typedef {{text: string, length: number}} LiveText
+ * @typedef {LiveText & {id: number, thinking: LiveText, state: "streaming" | "completed" | "error" | "cancelled"}} Draft
+ * @typedef {{after?: number, stream?: number, offset?: number, thinking: number}} Cursors
  *
  * @typedef {object} Ports
  * @property {() => Promise<Check | null>} check null if the task is gone
- * @property {(cursors: {after?: number, stream?: number, offset?: number}) => void} join connects first, if need be
+ * @property {(cursors: Cursors) => void} join connects first, if need be
  * @property {() => void} leave
  * @property {() => Promise<Task>} cancel
  * @property {(task: Task) => void} publish gives a task to the list and to this machine's `snapshot`
@@ -42,6 +44,9 @@ const STREAM_ENDS = {
   recovered: "error",
   reply_interrupted: "cancelled",
 };
+
+/** Reasoning that led to no text has no event of its own to end it. @param {LogEvent} event */
+const endsReasoning = (event) => event.type === "tool_call_added" || !["RUNNING", "PLANNING"].includes(event.status);
 
 /**
  * @param {{status: string, asking: boolean, isStreaming?: boolean, isConnected?: boolean}} facts
@@ -76,6 +81,7 @@ export class TaskMachine {
   #streamsFrom = 0; // a stream with a lower id has ended
   #quietAt = -1; // the seq at which a check found no stream
   #needsCheck = false;
+  #lacksThinking = false; // a check cannot tell, since it has only the answer's cursor
   /** @type {Promise<void> | null} */
   #checking = null;
   /** @type {(() => void) | null} */
@@ -135,6 +141,7 @@ export class TaskMachine {
       this.events.push(event);
       const kind = STREAM_ENDS[event.type];
       if (kind) this.#onStream({ kind, seq: event.seq });
+      if (endsReasoning(event) && !this.draft?.length) this.draft = null;
       if (event.seq > this.seq) this.#learn({ ...event, asking: event.type === "request_opened" });
     }
     this.#settle();
@@ -215,10 +222,14 @@ export class TaskMachine {
       const stream = found?.stream,
         draft = this.draft;
       const lacksText =
-        stream && stream.id >= this.#streamsFrom && (stream.id !== draft?.id || stream.cursor > draft.length);
+        stream &&
+        stream.id >= this.#streamsFrom &&
+        (stream.id !== draft?.id || stream.cursor > draft.length || this.#lacksThinking);
       if (!this.#isClosed && (this.#isBehind || (this.derived.shouldJoinRoom && (lacksText || !this.#isJoined)))) {
         this.#isJoined = true;
-        this.#ports.join({ after: this.cursor || undefined, stream: draft?.id, offset: draft?.length });
+        this.#lacksThinking = false;
+        const thinking = draft?.thinking.length ?? 0;
+        this.#ports.join({ after: this.cursor || undefined, stream: draft?.id, offset: draft?.length, thinking });
       }
     }
   }
@@ -245,13 +256,21 @@ export class TaskMachine {
     }
     if (event.stream < this.#streamsFrom) return true;
     if (event.stream > this.cursor) return false;
-    const draft = this.draft?.id === event.stream ? this.draft : null;
-    if (event.offset > (draft?.length ?? 0)) return false;
-    this.draft = draft ?? { id: event.stream, text: "", length: 0, state: "streaming" };
+    /** @type {Draft} */
+    const draft =
+      this.draft?.id === event.stream
+        ? this.draft
+        : { id: event.stream, text: "", length: 0, thinking: { text: "", length: 0 }, state: "streaming" };
+    const part = event.kind === "thinking" ? draft.thinking : draft;
+    if (event.offset > part.length) {
+      this.#lacksThinking ||= event.kind === "thinking";
+      return false;
+    }
+    this.draft = draft;
     this.#streamsFrom = event.stream;
-    const fresh = [...event.text].slice(this.draft.length - event.offset); // code points, as the server counts
-    this.draft.text += fresh.join("");
-    this.draft.length += fresh.length;
+    const fresh = [...event.text].slice(part.length - event.offset); // code points, as the server counts
+    part.text += fresh.join("");
+    part.length += fresh.length;
     return true;
   }
 

@@ -47,6 +47,7 @@ function machineFor(id, until, changed) {
     if (news.type === "events") machine.logEvents(news.events);
     if (news.type === "chunk")
       machine.streamEvent({ .../** @type {any} */ (news), kind: news.offset ? "chunk" : "start" });
+    if (news.type === "thinking") machine.streamEvent({ .../** @type {any} */ (news), kind: "thinking" });
     if (news.type === "problem" && news.status === 404) machine.requestRuntimeCheck("runtime-instability-probe");
   }, until);
   until.addEventListener("abort", () => machine.close());
@@ -233,12 +234,14 @@ export function taskView(id, until) {
   const conversation = new Conversation(id, machine, until),
     composer = composerFor(id, machine);
   const [head, notice, draft, queue, requests] = ["head", "", "draft", "queue", "stack"].map((name) => h("div", name));
+  const thought = h("div", "text"),
+    thinking = h("details", { class: "thinking muted", open: true }, h("summary", {}, "Thinking"), thought);
   const aside = h("aside", "stack"),
     element = h("section", {}, loading());
   const body = h(
     "div",
     "columns",
-    h("div", "talk", conversation.element, draft, queue, requests, notice, composer.element),
+    h("div", "talk", conversation.element, thinking, draft, queue, requests, notice, composer.element),
     aside,
   );
 
@@ -273,10 +276,15 @@ export function taskView(id, until) {
       details(task),
     );
     conversation.update();
-    refill(draft, [machine.draft, derived.runState], () => [
-      machine.draft
+    const reasoning = derived.isTerminal ? "" : (machine.draft?.thinking.text ?? ""),
+      isAtLastThought = thought.scrollHeight - thought.scrollTop - thought.clientHeight < 40;
+    thinking.hidden = !reasoning;
+    refill(thought, reasoning, () => [reasoning]);
+    if (isAtLastThought) thought.scrollTop = thought.scrollHeight;
+    refill(draft, [machine.draft?.text, machine.draft?.state, derived.runState], () => [
+      machine.draft?.text
         ? h("div", `message model text ${machine.draft.state}`, machine.draft.text)
-        : derived.runState === "running" && h("div", { class: "working", "aria-hidden": "true" }),
+        : ["running", "streaming"].includes(derived.runState) && h("div", { class: "working", "aria-hidden": "true" }),
     ]);
     refill(queue, [task.queued, derived.isTerminal], () =>
       (task.queued ?? []).map((/** @type {any} */ it) =>
