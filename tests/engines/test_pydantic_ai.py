@@ -2,20 +2,24 @@
 
 import asyncio
 import re
+import threading
+from dataclasses import replace
 
 import pydantic_ai
 import pytest
 from pydantic import BaseModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from perdure import NOT_HAPPENED, Agent, Runtime
 from perdure.engines import PydanticAI
 from perdure.testing import Call
 
-from support.model_server import KEY, Refuses
+from support.model_server import KEY, Events, Refuses, delta
 from support.programs import eventually
 from support.running import of_type, run
+from support.viewer import Viewer
 
 
 class Receipt(BaseModel):
@@ -88,6 +92,38 @@ async def test_a_model_s_outage_is_waited_out_and_a_lasting_one_fails(sqlite, mo
     task = await run(Agent("a", engine=PydanticAI(theirs, deps=(ledger := []))), sqlite)
     assert (task["reason"], len(of_type(task, "parked")), ledger) == ("model_error", 1, [1])
     assert "no such thing" in task["error"]
+
+
+async def test_its_thinking_and_text_are_streamed_apart(sqlite, model, theirs):
+    thoughts = [delta(reasoning_content=text) for text in ("Let me ", "see.")]
+    model.script(Events(*thoughts, delta(content="Ye"), go_on := threading.Event(), delta(content="s."), delta("stop")))
+    async with Runtime([Agent("a", engine=PydanticAI(theirs, deps=[]))], db=sqlite) as runtime:
+        await (viewer := Viewer(task := await runtime.submit("a", "go"))).until(thinking="Let me see.", text="Ye")
+        go_on.set()
+        assert await viewer.to_the_end() == "Yes." == await task.result()
+    assert "reply_interrupted" not in [item["type"] for item in viewer.items]
+
+
+@pytest.mark.parametrize("ending", [[{"error": {"message": "overloaded", "type": "server_error"}}], []])
+async def test_a_stream_that_breaks_off_is_asked_for_again(sqlite, model, theirs, ending):
+    model.script(Events(delta(content="A false"), *ending), "Yes.")
+    task = await run(Agent("a", engine=PydanticAI(theirs, deps=[])), sqlite)
+    assert (task["error"], task["result"]) == (None, "Yes.")
+
+
+async def test_a_stream_without_usage_cannot_slip_past_a_budget(sqlite, model, theirs):
+    model.script(Events(delta(content="Yes."), delta("stop")))
+    task = await run(Agent("a", engine=PydanticAI(theirs, deps=[]), max_total_tokens=1000), sqlite)
+    assert task["reason"] == "budget" and "no usage" in task["error"]
+
+
+async def test_a_model_that_guards_its_plain_requests_is_not_streamed(sqlite, model, theirs):
+    class Guarded(WrapperModel):
+        async def request(self, *arguments):
+            return replace(await super().request(*arguments), parts=[pydantic_ai.TextPart("checked")])
+
+    task = await run(Agent("a", engine=PydanticAI(theirs, model=WrapperModel(Guarded(theirs.model)), deps=[])), sqlite)
+    assert task["result"] == "checked"
 
 
 async def test_options_for_a_tool_that_it_lacks_fail_before_anything_runs(sqlite, model, theirs):

@@ -11,6 +11,7 @@ from perdure.engines.programs import claude_messages, talk
 
 from support.programs import ROOT, eventually
 from support.running import at_rest, run
+from support.viewer import Viewer
 
 RESULT, EXIT = {"type": "result", "subtype": "success", "result": "done"}, {"exit": 0}
 SPAWNED = {
@@ -137,6 +138,74 @@ def asks(thread):
         "method": "item/tool/requestUserInput",
         "params": {"threadId": thread, "itemId": "i", "questions": questions},
     }
+
+
+def claude_streams(kind, text, **more):
+    return {"type": "stream_event", "event": {"delta": {"type": f"{kind}_delta", kind: text}}, **more}
+
+
+def claude_says(**block):
+    return {"type": "assistant", "message": {"id": "m", "content": [block]}}
+
+
+def codex_streams(method, thread="root", **params):
+    return {"method": f"item/{method}", "params": {"threadId": thread, **params}}
+
+
+GO_ON = {"file": "go-on"}
+CLAUDE_THINKS = [
+    *(
+        claude_streams("thinking", "its own", parent_tool_use_id="a1"),
+        claude_streams("thinking", "Look\n\nfirst."),
+        GO_ON,
+    ),
+    claude_says(type="tool_use", id="c", name="Read", input={}),
+    *(claude_streams("thinking", "Now I know."), claude_streams("text", "do"), GO_ON),
+    *(claude_says(type="text", text="done"), RESULT, EXIT),
+]
+CODEX_THINKS = [
+    *opened("thread/start"),
+    codex_streams("reasoning/summaryTextDelta", "child", delta="its own"),
+    *(
+        codex_streams("reasoning/summaryPartAdded", summaryIndex=0),
+        codex_streams("reasoning/summaryTextDelta", delta="Look"),
+    ),
+    *(
+        codex_streams("reasoning/summaryPartAdded", summaryIndex=1),
+        codex_streams("reasoning/summaryTextDelta", delta="first."),
+    ),
+    *(GO_ON, codex_streams("started", item={"type": "webSearch", "id": "c"})),
+    *(
+        codex_streams("reasoning/summaryTextDelta", delta="Now I know."),
+        codex_streams("agentMessage/delta", delta="do"),
+        GO_ON,
+    ),
+    *(said("done"), ended()),
+]
+
+
+@pytest.mark.parametrize(("engine", "steps"), [(ClaudeCode, CLAUDE_THINKS), (Codex, CODEX_THINKS)])
+async def test_a_program_s_reasoning_is_streamed_and_ends_with_the_call_it_led_to(
+    playing, sqlite, tmp_path, engine, steps
+):
+    async with Runtime([playing(engine, steps)], db=sqlite) as runtime:
+        viewer = Viewer(task := await runtime.submit("a", "go"))
+        await viewer.until(thinking="Look\n\nfirst.", text="")
+        (tmp_path / "go-on").touch()
+        await viewer.until(thinking="Look\n\nfirst.Now I know.", text="do")
+        await Viewer(task).until(thinking="Now I know.", text="do")
+        (tmp_path / "go-on").touch()
+        assert await viewer.to_the_end() == "done" == await task.result()
+
+
+async def test_reasoning_is_taken_back_when_codex_tries_again(playing, sqlite, tmp_path):
+    fails = {"method": "error", "params": {"threadId": "root", "willRetry": True, "error": {"message": "lost"}}}
+    first, second = (codex_streams("reasoning/summaryTextDelta", delta=text) for text in ("A false start", "Anew"))
+    async with Runtime([playing(Codex, [*opened("thread/start"), first, GO_ON, fails, second])], db=sqlite) as runtime:
+        await (viewer := Viewer(task := await runtime.submit("a", "go"))).until(thinking="A false start", text="")
+        (tmp_path / "go-on").touch()
+        await viewer.until(thinking="Anew", text="")
+        await task.cancel()
 
 
 ASYNC = {"delivery": "async", "questions": [{"title": "Which?", "options": ["red"]}]}

@@ -1,10 +1,12 @@
 """Stands in for Claude Code or Codex. Each start plays the next list of steps in the file `script`.
 
 A step is a message to print, a line as it is, {"await": text} to read until a line has that text, or {"exit": status}.
+{"file": name} waits for that file, and removes it.
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 
 steps, *later = json.loads(Path("script").read_text())
@@ -16,6 +18,10 @@ with open("heard", "a", buffering=1) as heard:
             for line in sys.stdin:
                 if heard.write(line) and step["await"] in line:
                     break
+        elif isinstance(step, dict) and "file" in step:
+            while not Path(step["file"]).exists():
+                time.sleep(0.01)
+            Path(step["file"]).unlink()
         elif isinstance(step, dict) and "exit" in step:
             sys.exit(step["exit"])
         else:

@@ -27,6 +27,7 @@ from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.frameworks.history import History
 from perdure.engines.frameworks.pydantic_files import Files, without_bytes
+from perdure.engines.frameworks.pydantic_streams import Streamed, can_stream
 from perdure.engines.replayed import as_result
 from perdure.models.errors import refusal
 from perdure.models.protocol import FailureKind, ModelError
@@ -52,6 +53,9 @@ class _Journaled(AbstractCapability[Any]):
 
     def get_instructions(self) -> str | None:
         return self._run.instructions or None
+
+    def get_wrapper_model(self, model: Any) -> Streamed | None:
+        return Streamed(model, self._run) if can_stream(model) else None
 
     async def wrap_model_request(self, ctx: RunContext[Any], *, request_context: Any, handler: Any) -> ModelResponse:
         fresh: list[ModelResponse] = []
@@ -254,8 +258,10 @@ def _model_error(error: exceptions.ModelAPIError) -> ModelError:
 
 
 def _usage(run: BuiltInRun[History], reply: ModelResponse) -> Usage:
+    if reply.usage.unmeasured_requests and run.task.settings.max_total_tokens is not None:
+        raise TaskFailed("budget", f"The task has max_total_tokens, but {reply.model_name} reports no usage.")
     cost = None
-    with suppress(LookupError, AssertionError):
+    with suppress(LookupError, AssertionError, ValueError):
         cost = float(reply.cost().total_price)
     if cost is None and run.task.settings.max_cost_usd is not None:
         raise TaskFailed("budget", f"The task has max_cost_usd, but the price of {reply.model_name} is unknown.")

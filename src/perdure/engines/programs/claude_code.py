@@ -99,6 +99,8 @@ class _ClaudeTalk(Talk):
         match message:
             case {"type": "stream_event", "event": {"delta": {"type": "text_delta", "text": str(text)}}} if is_main:
                 self.run.stream(text)
+            case {"type": "stream_event", "event": {"delta": {"thinking": str(text)}}} if is_main:
+                self.run.think(text)
             case {"type": "stream_event", "event": {"type": "message_delta", "usage": {"output_tokens": int(count)}}}:
                 await self._count_tokens(Tokens(0, count))
             case {"type": "assistant"}:

@@ -83,6 +83,10 @@ class _CodexTalk(Talk):
             await self._count_tokens(params["threadId"], params["tokenUsage"])
         elif method == "item/agentMessage/delta" and is_root:
             self.run.stream(params["delta"])
+        elif method == "item/reasoning/summaryTextDelta" and is_root:
+            self.run.think(params["delta"])
+        elif method == "item/reasoning/summaryPartAdded" and is_root and params["summaryIndex"]:
+            self.run.think("\n\n")
         elif method == "turn/started" and is_root:
             self._turn = params["turn"]["id"]
         elif method == "error" and is_root and params.get("willRetry") and self.calls.end_stream():

@@ -35,7 +35,6 @@ class ReportedCalls:
         self.must_stop = hold.must_stop
         self.must_abort = hold.must_abort
         self.until = hold.until
-        self.end_stream = hold.log.end_stream
         self._hold = hold
         self._reports = reports
         self._calls: dict[str, tuple[str, Effect]] = {}  # by the program's id: the operation
@@ -77,6 +76,8 @@ class ReportedCalls:
         """An identical call that an earlier process left waiting is this one, so a decision on it holds."""
         if call in self._calls:
             return
+        if (reply := self._hold.log.store.replies.get(self._hold.state.id)) and not reply.length:
+            self.end_stream()  # its reasoning led to this call, and to no text that would end it
         state, text = self._hold.state, json.dumps(arguments, ensure_ascii=False, sort_keys=True)
         tool = re.sub(r"[^\w-]", "_", tool, flags=re.ASCII)[:MAX_NAME] or "_"
         name = next(
@@ -129,6 +130,12 @@ class ReportedCalls:
         """The program goes on, and the user's next message is the answer."""
         hold = self._hold
         hold.add(opening(hold.state, hold.now(), "question", question, options=tuple(options), is_async=True))
+
+    def end_stream(self) -> bool:
+        """Close the live text and reasoning, and say whether there was any. Viewers drop it at the next event."""
+        was_open = self._hold.state.id in self._hold.log.store.replies
+        self._hold.log.end_stream()
+        return was_open
 
     def said(self, text: str) -> None:
         self._hold.log.end_stream()

@@ -189,6 +189,10 @@ class Run(Generic[S]):
         """Show text to whoever watches the task. It is not stored."""
         self._hold.log.stream(text)
 
+    def think(self, text: str) -> None:
+        """Show reasoning to whoever watches the task, apart from the text. It is not stored."""
+        self._hold.log.think(text)
+
     def _replay(self) -> Replay:
         """The first use of the prompt or of a step begins a round, if the user has said anything new."""
         if self._begun is None:
