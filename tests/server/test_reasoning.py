@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import threading
 
 import httpx2
 import pytest
 
 from support import shell, thinker
+from support.model_server import Events, delta
 from support.programs import ROOT, lacking, until
 from support.running import sql
 from support.terminal import ending, terminal
@@ -49,22 +51,27 @@ def test_it_goes_only_to_those_who_ask_and_resumes_from_an_offset_of_its_own(fle
     assert client.get(f"/v1/tasks/{task}/events", params={"thinking": -1}).status_code == 422
 
 
-def test_a_server_of_release_1_never_takes_it_for_the_answer(fleet, monkeypatch):
+def test_the_scratch_rows_are_shared_with_release_1(fleet, monkeypatch):
     if not (release_1 := ROOT / ".venv-release-1/bin/perdure").exists():
         lacking("release 1 (make .venv-release-1/.installed, in a clone with its history)")
+    (app := fleet.folder / "old.py").write_text('import perdure\nagent = perdure.Agent("old", model="openai-chat:m")')
+    fleet.env["PERDURE_APP"] = str(app)
+    fleet.model.script(Events(delta(content="So far"), threading.Event()))
     with monkeypatch.context() as patch:
         patch.setattr(shell, "PERDURE", str(release_1))
-        (app := fleet.folder / "old.py").write_text('import perdure\nagent = perdure.Agent("old", model="openai:m")')
-        fleet.env["PERDURE_APP"] = str(app)
-        old = fleet.serve().client
+        old, old_worker = fleet.serve("--no-worker").client, fleet.worker()
     thinker.install(fleet, *STEPS)
     new = fleet.serve().client
-    task = new.submit()
+    task = old.submit(agent="old")
+    assert next(live(new, task, thinking=0)) == ("chunk", 0, "So far")
+    old.post(f"/v1/tasks/{task}/cancel").raise_for_status()
+    old_worker.terminate()
+    until(lambda: not scratch_rows(fleet))
+    check = f"/v1/tasks/{new.submit()}/runtime"
     until(lambda: scratch_rows(fleet))
-    assert old.get(f"/v1/tasks/{task}/runtime").json()["stream"] is None
+    assert old.get(check).json()["stream"] is None
     (fleet.folder / "1").touch()
-    assert next(live(old, task)) == ("chunk", 0, "Yes")
-    assert old.get(f"/v1/tasks/{task}/runtime").json()["stream"]["cursor"] == 3
+    assert until(lambda: old.get(check).json()["stream"])["cursor"] == len("Yes")
 
 
 def scratch_rows(fleet):
