@@ -10,7 +10,7 @@ import copy
 import os
 import random
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -18,18 +18,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
-from perdure.core.errors import ConfigError, StoreError
+from perdure.core.errors import ConfigError, StoreError, TaskFailed
 from perdure.core.events import Event, Wait
 from perdure.core.files import File, FileRef, stored_file
 from perdure.core.state import State
 from perdure.core.status import WORKING, Status
 from perdure.runtime.agent import AgentSpec
-from perdure.runtime.failures import Breaker
+from perdure.runtime.failures import Breaker, PassingFailure
 from perdure.runtime.log.task_log import Decide, Stopped, TaskLog
 from perdure.store import files
 from perdure.store.dialect import Rider
 from perdure.tools.context import ToolContext
+from perdure.tools.failures import describe, is_transient
 from perdure.tools.tool import Tool
+from perdure.tools.toolset import Toolset, Unavailable, told_apart
 
 T = TypeVar("T")
 
@@ -153,12 +155,26 @@ class Hold:
 
     async def tools(self) -> dict[str, Tool]:
         """Those that the task's settings name and the code still has."""
+
+        async def tools_of(toolset: Toolset) -> Sequence[Tool]:
+            try:
+                return await toolset.tools(self.shared.hold_fds)
+            except Exception as error:
+                if isinstance(error, Unavailable) and error.may_pass:
+                    raise PassingFailure(error.reason, error.error, error.retry_after_s) from error
+                if not isinstance(error, TaskFailed) and is_transient(error):
+                    raise PassingFailure("runtime_error", f"Toolset {toolset.name}: {describe(error)}") from error
+                raise
+
         if self._tools is None:
             settings, agent, found = self.state.settings, self.agent, dict[str, Tool]()
-            for toolset in (agent.toolsets[name] for name in settings.toolsets if name in agent.toolsets):
-                for tool in await self.interruptibly(partial(toolset.tools, self.shared.hold_fds)):
-                    if found.setdefault(tool.name, tool) is not tool or tool.name in agent.tools:
-                        raise ConfigError(f"Two tools are named {tool.name}. Give {toolset.name} a prefix, and retry.")
+            owners, offered = list[str](), list[Tool]()
+            for name in filter(agent.toolsets.__contains__, settings.toolsets):
+                offered += await self.interruptibly(partial(tools_of, agent.toolsets[name]))
+                owners += [name] * (len(offered) - len(owners))
+            for owner, tool in zip(owners, told_apart(offered, agent.tools), strict=True):
+                if found.setdefault(tool.name, tool) is not tool or tool.name in agent.tools:
+                    raise ConfigError(f"Two tools are named {tool.name}. Give {owner} a prefix, and retry.")
             self._tools = found | {name: agent.tools[name] for name in settings.tools if name in agent.tools}
         return self._tools
 

@@ -15,12 +15,14 @@ from mcp_types import jsonrpc_message_adapter
 
 from perdure.process.output import Output
 from perdure.process.supervisor import MAX_LINE_BYTES, supervised
+from perdure.tools.mcp_http import note_request, note_response
 
 
 @asynccontextmanager
 async def over_http(url: str, headers: Mapping[str, str]) -> AsyncIterator[Any]:
+    hooks: dict[str, list[Any]] = {"request": [note_request], "response": [note_response]}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None)) as client,
+        httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None), event_hooks=hooks) as client,
         streamable_http_client(
             url, http_client=client, keep_open_on_network_error=False, max_sse_event_size=MAX_LINE_BYTES
         ) as streams,

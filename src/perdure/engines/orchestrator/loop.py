@@ -7,6 +7,7 @@ from typing import Any
 from perdure.core.errors import TaskFailed
 from perdure.core.events import Event, NoteAdded
 from perdure.core.state import State
+from perdure.core.text import tokens_in
 from perdure.core.transitions import delivering
 from perdure.engines.orchestrator import circles, compaction, modes
 from perdure.engines.orchestrator.batches import run_batch
@@ -26,6 +27,7 @@ class Orchestrator:
 
     async def run(self, run: BuiltInRun[LoopState]) -> Any:
         offers = Offers(run, await run.tools())
+        guide = await run.toolset_instructions()
         while True:
             if run.task.waits.open_requests:
                 await run.wait_for_people()
@@ -41,7 +43,7 @@ class Orchestrator:
                     _correct(run, error)
             modes.check(run.task)
             circles.check(run.task, offers.polling)
-            await _take_turn(run, offers)
+            await _take_turn(run, offers, guide)
 
 
 def _correct(run: BuiltInRun[LoopState], error: BadOutput) -> None:
@@ -57,15 +59,17 @@ def _between_turns(now: float, offers: Offers, task: State) -> Iterator[Event]:
     yield from compaction.warning(task)
 
 
-async def _take_turn(run: BuiltInRun[LoopState], offers: Offers) -> None:
+async def _take_turn(run: BuiltInRun[LoopState], offers: Offers, guide: str) -> None:
+    extra = tokens_in(guide) if guide else 0
     for overflows in range(MAX_OVERFLOWS + 1):
         offer = offers.at(run.task)
-        if overflows or compaction.is_due(run.task, offer.tokens):
-            await compaction.make_room(run, offer.tokens, has_overflowed=overflows > 0)
+        if overflows or compaction.is_due(run.task, offer.tokens + extra):
+            await compaction.make_room(run, offer.tokens + extra, has_overflowed=overflows > 0)
             offer = offers.at(run.task)
         conversation = run.task.conversation
+        instructions = "\n\n".join(filter(None, (offer.instructions, guide)))
         request = run.request(
-            offer.instructions, conversation.messages, offer.specs, conversation.tokens + offer.tokens
+            instructions, conversation.messages, offer.specs, conversation.tokens + offer.tokens + extra
         )
         try:
             await run.reply_to(request, is_turn=True)

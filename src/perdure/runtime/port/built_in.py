@@ -27,6 +27,7 @@ from perdure.tools.context import ToolContext
 from perdure.tools.failures import ToolError
 from perdure.tools.returns import Returns
 from perdure.tools.tool import Arguments, Tool
+from perdure.tools.toolset import instructions_of
 
 # What an engine may put in the log itself. Nothing here starts or ends a call, or decides a request.
 _REPORTS = (
@@ -75,6 +76,13 @@ class BuiltInRun(Run[S]):
         async with Activity(hold := self._hold):
             await hold.log.commit()
             return await attachments.opened(hold.log.store, content, media, self.task.conversation.window)
+
+    async def toolset_instructions(self) -> str:
+        """What the task's toolsets have to tell the model. Ask once in a run, so that its requests all begin alike."""
+        await self.tools()
+        toolsets = self._hold.agent.toolsets
+        told = (instructions_of(toolsets[name]) for name in self.task.settings.toolsets if name in toolsets)
+        return "\n\n".join(filter(None, told))
 
     def tool_context(self, operation: str) -> ToolContext:
         return self._hold.tool_context(operation)
