@@ -49,7 +49,6 @@ class Conversation(Struct, dict=True):
     window: int
     entries: list[Entry] = []
     turns: int = 0
-    has_cuts: bool = False
     instruction: str | None = None  # what the model was told when its current stage or step began
 
     files: list[FileRef] = []  # all that messages and results have had, whatever has been cut since
@@ -113,7 +112,7 @@ class Conversation(Struct, dict=True):
         source = entry.sources[place]
         source.status, source.length, source.limit = operation.status, len(output.text), limit
         if (text := head_and_tail(output.text, limit, operation.id)) is not output.text:
-            output, self.has_cuts = output.with_text(text), True
+            output = output.with_text(text)
         results = list(turn.results)
         results[place] = ToolResult(output, operation.status is not Outcome.SUCCEEDED)
         entry.message = self.messages[index] = turn = Turn(turn.text, turn.calls, tuple(results), turn.native)
@@ -135,7 +134,7 @@ class Conversation(Struct, dict=True):
         if event.squeeze is not None:
             newest = next((entry for entry in reversed(recent) if entry.kind == "user"), None)
             recent = [it if it is newest else _cut(_without_files(it), event.squeeze, whole_turn=True) for it in recent]
-        after = Conversation(event.window or self.window, [*old, *recent], self.turns, True, self.instruction)
+        after = Conversation(event.window or self.window, [*old, *recent], self.turns, self.instruction)
         after.files, after.withheld = self.files, self.withheld
         after.say("state", Content(task_state))
         return after

@@ -25,7 +25,7 @@ class LiveScrubber:
 
 def _start_of_unfinished(text: str) -> int:
     first = token.start() if (token := _UNFINISHED_TOKEN.search(text)) else len(text)
-    for secret in secrets._known:
+    for secret in secrets.known():
         place = text.find(secret[: SHOWN + 1], -len(secret))
         while place >= 0 and not secret.startswith(text[place:]):
             place = text.find(secret[: SHOWN + 1], place + 1)

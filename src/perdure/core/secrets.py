@@ -47,6 +47,10 @@ def may_be_in(data: bytes) -> bool:
     return any(map(data.__contains__, _signs))
 
 
+def known() -> tuple[str, ...]:
+    return _known
+
+
 def scrub(text: str) -> str:
     """Replace Perdure's tokens, and the secrets that this process knows."""
     for secret in _known:

@@ -111,7 +111,7 @@ class TaskPoller:
 
     async def _poll(self, polled: dict[str, Watched]) -> None:
         viewed = {
-            task: (watched.reply.stream, watched.reply.length) if watched.reply else (0, 0)
+            task: watched.reply.cursor if watched.reply else (0, 0, 0)
             for task, watched in polled.items()
             if watched.viewers and not self.is_local(task)
         }

@@ -9,7 +9,7 @@ from perdure.core.effects import Effect
 from perdure.core.events import Outcome, ToolCallFinished
 from perdure.core.journal import OPEN, Operation, failed
 from perdure.core.state import State
-from perdure.engines.orchestrator import references
+from perdure.engines.orchestrator import plans, references
 from perdure.engines.orchestrator.offer import DELEGATE, Offer
 from perdure.engines.orchestrator.state import SKIPPED, LoopState, batch_of, is_drafting, loop_of
 from perdure.process.waiting import outlast
@@ -106,6 +106,8 @@ def _prepared(task: State, operation: Operation, offer: Offer) -> _Ready | str:
     tool = offer.tools.get(operation.tool)
     if tool is None:
         return f"Not executed: there is no tool {operation.tool[:80]!r}. The tools are: {', '.join(offer.tools)}."
+    if (action := offer.actions.get(tool.name)) in plans.ACTIONS and action is not (due := plans.action_at(task)):
+        return f"Not executed: {tool.name} has no use at this stage." + (f" Use {due.name}, if any." if due else "")
     if is_drafting(task) and tool.effect is not Effect.READ and not operation.attempts:
         return "Not executed: only tools that read can run before a person has approved your proposal."
     text = references.filled(operation, batch_of(task)) if task.settings.references else operation.arguments

@@ -7,11 +7,10 @@ from typing import Any
 from perdure.core.errors import TaskFailed
 from perdure.core.events import Event, NoteAdded
 from perdure.core.state import State
-from perdure.core.text import tokens_in
 from perdure.core.transitions import delivering
 from perdure.engines.orchestrator import circles, compaction, modes
 from perdure.engines.orchestrator.batches import run_batch
-from perdure.engines.orchestrator.offer import Offers
+from perdure.engines.orchestrator.offer import Offer
 from perdure.engines.orchestrator.state import LoopState
 from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun, Overflow
 
@@ -26,14 +25,15 @@ class Orchestrator:
         return {}
 
     async def run(self, run: BuiltInRun[LoopState]) -> Any:
-        offers = Offers(run, await run.tools())
-        guide = await run.toolset_instructions()
+        tools, guide = await run.tools(), await run.toolset_instructions()
+        schema = run.output.schema if run.output else run.task.settings.output  # the code's type is the judge
+        offer = Offer(run.task.settings, tools, run.delegates(), guide, schema)
         while True:
             if run.task.waits.open_requests:
                 await run.wait_for_people()
             if run.task.journal.open:
-                await run_batch(run, offers.at(run.task))
-            await run.decide(partial(_between_turns, run.now(), offers))
+                await run_batch(run, offer)
+            await run.decide(partial(_between_turns, run.now(), offer))
             if run.task.waits.open_requests:
                 continue
             if run.own.answer is not None:
@@ -42,8 +42,8 @@ class Orchestrator:
                 except BadOutput as error:
                     _correct(run, error)
             modes.check(run.task)
-            circles.check(run.task, offers.polling)
-            await _take_turn(run, offers, guide)
+            circles.check(run.task, offer.polling)
+            await _take_turn(run, offer)
 
 
 def _correct(run: BuiltInRun[LoopState], error: BadOutput) -> None:
@@ -52,24 +52,20 @@ def _correct(run: BuiltInRun[LoopState], error: BadOutput) -> None:
     run.report(NoteAdded("output", error.correction))
 
 
-def _between_turns(now: float, offers: Offers, task: State) -> Iterator[Event]:
+def _between_turns(now: float, offer: Offer, task: State) -> Iterator[Event]:
     yield from modes.advancing(task, now)
     yield from delivering(task, answer_has_ended=False)
-    yield from circles.warning(task, offers.polling)
+    yield from circles.warning(task, offer.polling)
     yield from compaction.warning(task)
 
 
-async def _take_turn(run: BuiltInRun[LoopState], offers: Offers, guide: str) -> None:
-    extra = tokens_in(guide) if guide else 0
+async def _take_turn(run: BuiltInRun[LoopState], offer: Offer) -> None:
     for overflows in range(MAX_OVERFLOWS + 1):
-        offer = offers.at(run.task)
-        if overflows or compaction.is_due(run.task, offer.tokens + extra):
-            await compaction.make_room(run, offer.tokens + extra, has_overflowed=overflows > 0)
-            offer = offers.at(run.task)
+        if overflows or compaction.is_due(run.task, offer.tokens):
+            await compaction.make_room(run, offer.tokens, has_overflowed=overflows > 0)
         conversation = run.task.conversation
-        instructions = "\n\n".join(filter(None, (offer.instructions, guide)))
         request = run.request(
-            instructions, conversation.messages, offer.specs, conversation.tokens + offer.tokens + extra
+            offer.instructions, conversation.messages, offer.specs, conversation.tokens + offer.tokens
         )
         try:
             await run.reply_to(request, is_turn=True)

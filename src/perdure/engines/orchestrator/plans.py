@@ -61,13 +61,13 @@ async def report_unmet(call: ActionCall, criteria: list[str]) -> str:
 
 
 ACTIONS = (propose_plan, propose_spec, give_up_step, report_unmet)
-_OF_STAGE = {"step": [give_up_step], "check": [report_unmet]}
+OF_MODE = {"plan": (propose_plan, give_up_step), "spec": ACTIONS}  # a spec's failed step is replanned with a plan
+_OF_STAGE = {"step": give_up_step, "check": report_unmet}
 
 
-def actions_at(task: State) -> list[Action]:
-    if is_drafting(task):
-        return [proposer(task)]
-    return _OF_STAGE.get(loop_of(task).stage, [])
+def action_at(task: State) -> Action | None:
+    """The one of these that the model may use at the task's stage."""
+    return proposer(task) if is_drafting(task) else _OF_STAGE.get(loop_of(task).stage)
 
 
 def proposer(task: State) -> Action:

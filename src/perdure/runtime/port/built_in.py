@@ -15,6 +15,7 @@ from perdure.core.files import File
 from perdure.core.journal import CONFIRMED, not_run, succeeded
 from perdure.core.messages import Message, ModelRequest, Reply, ToolSpec, Usage
 from perdure.core.state import State
+from perdure.models.protocol import ModelError
 from perdure.runtime.calls import attachments, delegation, invocation, outages, replies
 from perdure.runtime.calls.actions import Action
 from perdure.runtime.hold import Activity, Hold
@@ -228,7 +229,13 @@ class BuiltInRun(Run[S]):
 
         async def attempt() -> tuple[str, Usage, str]:
             self.check_budget()
-            return await self._hold.interruptibly(ask)
+            try:
+                answer = await self._hold.interruptibly(ask)
+            except ModelError:
+                self._hold.log.end_stream()
+                raise
+            self._hold.log.end_stream()  # not on a stop, which keeps the text so far
+            return answer
 
         async def work(operation: str) -> None:
             source = outages.Source(model, self._hold.shared.breakers[model, self.task.agent, None], attempt, retries=0)
