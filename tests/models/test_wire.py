@@ -87,10 +87,10 @@ async def test_reasoning_that_a_stop_cut_off_is_shown_and_not_sent(wire, model, 
     model.script(Events(*events_of(wire, Says("never", reasoning="pondering"))[:3], threading.Event()), "done")
     chosen = model.model(wire)
     make, readers = chosen._reader, []
-    chosen._reader = lambda: readers.append(make()) or readers[-1]
+    chosen._reader = lambda *given: readers.append(make(*given)) or readers[-1]
     async with Runtime([Agent("a", model=chosen)], db=sqlite) as runtime:
         task = await runtime.submit("a", "go")
-        await eventually(lambda: readers and readers[0].reasoning)
+        await eventually(lambda: readers and readers[0].reasoning.pieces)
         await task.pause()
         await task.resume()
         assert "pond" in of_type(await at_rest(task), "reply_interrupted")[0]["text"]
@@ -155,8 +155,9 @@ ODD_STREAMS = {
 async def test_each_real_call_of_an_odd_server_runs_once(oddity, model, sqlite, note, notes):
     events, expected = ODD_STREAMS[oddity]
     model.script(Events(*events, "[DONE]"), "done")
-    assert (await run(Agent("a", model=model.model(), tools=[note]), sqlite))["result"] == "done"
-    assert notes == list(expected)
+    task = await run(Agent("a", model=model.model(), tools=[note]), sqlite)
+    assert (task["result"], len(task["operations"])) == ("done", len(expected))
+    assert notes == list(dict.fromkeys(expected))  # the runtime makes two equal unsafe calls of one turn only once
 
 
 async def test_unknown_fields_and_odd_ids_come_back(model, sqlite, note):
@@ -246,7 +247,8 @@ async def test_cached_tokens_are_summed_and_stored_only_where_there_are_some(wir
     calling = [Says(calls=[Call("note", text=str(it))], input_tokens=1000, cached_tokens=it) for it in (0, 600)]
     model.script(*calling, Says("done", input_tokens=1000, cached_tokens=900))
     task = await run(Agent("a", model=model.model(wire), tools=[note]), sqlite)
-    assert task["usage"] == {"input_tokens": 3000, "output_tokens": 30, "cost_usd": None, "cached_input_tokens": 1500}
+    cache = {"cached_input_tokens": 1500, "cache_write_tokens": 0}
+    assert task["usage"] == {"input_tokens": 3000, "output_tokens": 30, "cost_usd": None, **cache}
     first, second, _ = (event["usage"] for event in of_type(task, "model_replied"))
     assert first == {"input_tokens": 1000, "output_tokens": 10, "cost_usd": None}
     assert second == first | {"cached_input_tokens": 600}

@@ -1,4 +1,4 @@
-"""The rules by which providers refuse a history, for each wire format."""
+"""The rules by which providers refuse a history or a tool, for each wire format."""
 
 import base64
 import json
@@ -17,6 +17,7 @@ class Flaw(Exception):
 def flaw_in(wire, body):
     try:
         json.dumps(body, ensure_ascii=False).encode()
+        check_tools(wire, body)
         check_pairs({"chat": chat, "responses": responses, "messages": messages}[wire](body))
     except (Flaw, ValueError, KeyError) as flaw:
         return f"{wire}: {flaw!r}"
@@ -26,6 +27,23 @@ def flaw_in(wire, body):
 def require(condition, rule):
     if not condition:
         raise Flaw(rule)
+
+
+def objects_in(value):
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from objects_in(inner)
+
+
+def check_tools(wire, body):
+    for tool in body.get("tools", ()):
+        schema = tool.get("input_schema") or tool.get("function", tool).get("parameters") or {}
+        require(not schema.keys() & {"oneOf", "anyOf", "allOf"}, "a schema has a union at its top")
+        if wire != "messages":
+            require(not schema.keys() & {"enum", "const", "not"}, "a schema has enum, const or not at its top")
+            arrays = [it for it in objects_in(schema) if it.get("type") in ("array", ["array", "null"])]
+            require(all(isinstance(it.get("items"), dict) for it in arrays), "array schema missing items")
 
 
 def check_pairs(steps):
@@ -119,12 +137,13 @@ def responses(body):
             yield "call", item["call_id"], item["name"], json.loads(item["arguments"])
         elif item.get("type") == "function_call_output":
             yield "result", item["call_id"]
-        else:
+        elif item["role"] != "developer":
             require(item["content"], "a message is empty")
             yield (item["role"],)
 
 
 def messages(body):
+    require(sum("cache_control" in it for it in objects_in(body)) <= 4, "there are over 4 breakpoints")
     for message in body["messages"]:
         content = message["content"]
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content

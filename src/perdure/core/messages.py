@@ -24,11 +24,17 @@ class Usage(Struct, frozen=True, gc=False, omit_defaults=True):
     output_tokens: int = field(default_factory=int)
     cost_usd: float | None = field(default_factory=lambda: None)  # None where the price is unknown
     cached_input_tokens: int = 0  # those of input_tokens that were read from the provider's cache
+    cache_write_tokens: int = 0  # those that were written to it
 
     def __add__(self, other: "Usage") -> "Usage":
         cost = self.cost_usd if other.cost_usd is None else (self.cost_usd or 0) + other.cost_usd
-        cached = self.cached_input_tokens + other.cached_input_tokens
-        return Usage(self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, cost, cached)
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            cost,
+            self.cached_input_tokens + other.cached_input_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+        )
 
 
 class Native(Struct, frozen=True):

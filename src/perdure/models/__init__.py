@@ -1,4 +1,4 @@
-"""Model objects, which set the URL, key, output limit, idle deadline and price for one agent."""
+"""Model objects, which set the host, its credentials, the limits and the price for one agent."""
 
 from perdure.models.chat import Ollama, OpenAIChat
 from perdure.models.claude import Anthropic

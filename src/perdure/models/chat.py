@@ -1,63 +1,87 @@
 """Chat Completions: OpenAI's older API, and that of nearly every compatible server."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+
+import msgspec
 
 from perdure.core.files import File
 from perdure.core.journal import parse_arguments
-from perdure.core.messages import ModelRequest, ToolCall, Turn
-from perdure.models import media, wire
-from perdure.models.hosted import OpenAIHosted
-from perdure.models.wire import Json, Reader, StreamError
+from perdure.core.messages import Message, ModelRequest, ToolCall, Turn
+from perdure.models import media, quirks, wire
+from perdure.models.endpoint import Service
+from perdure.models.hosted import OPENAI, Hosted
+from perdure.models.quirks import Traits
+from perdure.models.schemas import parameters_of
+from perdure.models.terms import Terms
+from perdure.models.wire import Json, Reader
 
 _STANDARD = {"role", "content", "refusal", "tool_calls", "function_call", "annotations", "index", "token_id"}
 _STANDARD_IN_CALL = {"index", "id", "type", "function"}
+_BETWEEN = Turn("OK")  # for a server that takes no message from the user right after a result
+_WORDS_IN = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
-class OpenAIChat(OpenAIHosted):
+class OpenAIChat(Hosted):
     provider = "openai-chat"
+    _service = OPENAI
     _path = "/chat/completions"
 
-    def _reader(self) -> Reader:
-        return _ChatReader()
+    def _reader(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reader:
+        return _ChatReader(on_text, request.on_thinking)
 
-    def _body(self, request: ModelRequest) -> Json:
-        system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-        tools = [
-            {"type": "function", "function": {"name": it.name, "description": it.description, "parameters": it.schema}}
-            for it in request.tools
+    def _body(self, request: ModelRequest, terms: Terms) -> Json:
+        traits, marked = terms.traits, [{"type": "text", "text": request.instructions, **wire.BREAKPOINT}]
+        is_marked = traits.takes_breakpoints and request.number is not None
+        system = [{"role": "system", "content": marked if is_marked else request.instructions}]
+        functions = [
+            {"name": it.name, "description": it.description, "parameters": parameters_of(it)} for it in request.tools
         ]
-        # OpenAI's reasoning models refuse max_tokens, and many other servers do not know max_completion_tokens.
-        is_openai = (urlsplit(self._url).hostname or "").endswith((".openai.com", ".azure.com"))
         return {
             "model": self.model,
-            "messages": self._history(request, *system),
-            "tools": tools or None,
-            "temperature": request.temperature,
-            "reasoning_effort": "none" if request.thinking == "off" else request.thinking,
-            "max_completion_tokens" if is_openai else "max_tokens": self.max_output_tokens,
+            "messages": [*(system if request.instructions else ()), *self._history(request.messages, traits)],
+            "tools": [{"type": "function", "function": it} for it in functions] or None,
+            "temperature": terms.temperature,
+            "reasoning_effort": terms.effort,
+            traits.limit_field: self.max_output_tokens,
+            "prompt_cache_key": wire.cache_key(request) if traits.takes_cache_key else None,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
 
-    def _turn_items(self, turn: Turn, native: Any) -> Iterator[Json]:
-        ids = [call.id if native else wire.call_id(call) for call in turn.calls]
+    def _history(self, messages: Sequence[Message], traits: Traits) -> list[Json | msgspec.Raw]:
+        if traits.takes_user_after_tool:
+            return super()._history(messages, traits)
+        spaced: list[Message] = []
+        for message in messages:
+            if spaced and isinstance(spaced[-1], Turn) and spaced[-1].results and not isinstance(message, Turn):
+                spaced.append(_BETWEEN)
+            spaced.append(message)
+        return super()._history(spaced, traits)
+
+    def _turn_items(self, turn: Turn, native: Any, traits: Traits) -> Iterator[Json]:
+        if traits.needs_short_ids:
+            ids = [wire.short_call_id(call) for call in turn.calls]
+        else:
+            ids = [call.id if native else wire.call_id(call) for call in turn.calls]
         calls = [
             {"id": id, "type": "function", "function": {"name": wire.call_name(call), "arguments": call.arguments}}
             for id, call in zip(ids, turn.calls, strict=True)
         ]
         if native:
-            calls = [extra | call for extra, call in zip(native["calls"], calls, strict=True)]
+            calls = [_echoed(extra, traits) | call for extra, call in zip(native["calls"], calls, strict=True)]
+        if calls and traits.needs_signatures:  # only the first call of a turn has one
+            calls[0] = quirks.PLACEHOLDER_SIGNATURE | calls[0]
         reply = {"role": "assistant", "content": turn.text, **({"tool_calls": calls} if calls else {})}
-        yield (native["message"] if native else {}) | reply
+        yield (_echoed(native["message"], traits) if native else {}) | reply
         for id, result in zip(ids, turn.results, strict=True):
             yield {"role": "tool", "tool_call_id": id, "content": wire.result_text(result)}
         # A tool message holds only text, and nothing may come between those of one turn.
         answered = zip(ids, map(wire.call_name, turn.calls), turn.results, strict=True)
         if files := [block for each in answered for block in self._files_apart(*each)]:
+            yield from () if traits.takes_user_after_tool else self._items(_BETWEEN, traits)
             yield {"role": "user", "content": files}
 
     def _file_block(self, file: File) -> Json:
@@ -66,19 +90,16 @@ class OpenAIChat(OpenAIHosted):
         return {"type": "image_url", "image_url": {"url": media.data_url(file)}}
 
 
+def _ollama_url(url: str) -> str:
+    """OLLAMA_HOST holds a host, with or without a scheme and a port."""
+    if "://" not in url:
+        url = f"http://{url}" if ":" in url else f"http://{url}:11434"
+    return url if url.endswith("/v1") else f"{url}/v1"
+
+
 class Ollama(OpenAIChat):
     provider = "ollama"
-    _key_variable = None
-    _url_variable = "OLLAMA_HOST"
-    _default_url = "http://127.0.0.1:11434/v1"
-
-    @property
-    def _url(self) -> str:
-        """OLLAMA_HOST holds a host, with or without a scheme and a port."""
-        url = super()._url
-        if "://" not in url:
-            url = f"http://{url}" if ":" in url else f"http://{url}:11434"
-        return url if url.endswith("/v1") else f"{url}/v1"
+    _service = Service("openai", "AsyncOpenAI", None, "OLLAMA_HOST", "http://127.0.0.1:11434/v1", _ollama_url)
 
     def _obstacle(self, file: File) -> str | None:
         if file.media_type in (media.PDF, "image/gif"):
@@ -101,27 +122,31 @@ class _StreamedCall:
 
 
 class _ChatReader(Reader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, on_text: Callable[[str], None], on_thinking: Callable[[str], None]) -> None:
+        super().__init__(on_text, on_thinking)
         self._calls: list[_StreamedCall] = []
         self._extra: Json = {}
 
-    def feed(self, event: Json) -> str:
+    def count(self, event: Json) -> None:
         if usage := event.get("usage"):
             self.tokens = wire.tokens_of(usage, "prompt_tokens", "completion_tokens")
+
+    def feed(self, event: Json) -> None:
         choice = (event.get("choices") or [{}])[0]
         if reason := choice.get("finish_reason"):
             if reason in ("error", "content_filter"):
-                raise StreamError(choice.get("error") or {"code": reason, "message": f"the reply ended with {reason}"})
+                self.failure = choice.get("error") or {"code": reason, "message": f"the reply ended with {reason}"}
             self.is_whole, self.finish = True, "length" if reason in ("length", "max_tokens") else self.finish
         delta = choice.get("delta") or {}
         _merge(self._extra, delta, _STANDARD)
-        if isinstance(thought := delta.get("reasoning_content") or delta.get("reasoning"), str):
-            self.reasoning.append(thought)
+        thought = delta.get("reasoning_content") or delta.get("reasoning")
+        if not thought or not isinstance(thought, str):  # a server that sends details too repeats it in them
+            thought = "".join(it.get("text") or it.get("summary") or "" for it in delta.get("reasoning_details") or ())
+        self.reasoning.add(thought)
         for each in delta.get("tool_calls") or ():
             self._add(each)
         content = delta.get("content") or delta.get("refusal") or ""
-        return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+        self.text.add(content if isinstance(content, str) else "".join(part.get("text") or "" for part in content))
 
     def calls(self) -> list[ToolCall]:
         return [ToolCall(call.id, call.name, call.arguments) for call in self._real_calls()]
@@ -171,7 +196,25 @@ def _merge(extra: Json, delta: Json, standard: set[str]) -> None:
     """Copy a delta's non-standard fields to `extra`. Reasoning arrives in pieces, and any other field whole."""
     for name in delta.keys() - standard:
         value = delta[name]
-        if isinstance(value, list | str) and name.startswith(("reasoning", "thinking")) and name in extra:
+        if value and name == "reasoning_details":
+            for piece in value:
+                _join(extra.setdefault(name, []), piece)
+        elif isinstance(value, list | str) and name.startswith(("reasoning", "thinking")) and name in extra:
             extra[name] += value
         elif value:
             extra[name] = value
+
+
+def _join(blocks: list[Json], piece: Json) -> None:
+    """A block of reasoning is streamed in pieces of one type and index, and its signature holds only for the whole."""
+    kind, index = piece.get("type", ""), piece.get("index")
+    block = next((it for it in blocks if (it.get("type"), it.get("index")) == (kind, index)), None)
+    if block is None or (words := _WORDS_IN.get(kind)) is None:
+        blocks.append(piece)
+    else:
+        joined = (block.get(words) or "") + (piece.get(words) or "")
+        block |= {name: value for name, value in piece.items() if value} | {words: joined}
+
+
+def _echoed(extra: Json, traits: Traits) -> Json:
+    return {name: value for name, value in extra.items() if name not in traits.unechoed}

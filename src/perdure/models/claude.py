@@ -1,7 +1,6 @@
 """Anthropic's Messages API."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,83 +8,71 @@ from typing import Any
 import msgspec
 
 from perdure.core.files import File
-from perdure.core.messages import ModelRequest, Reply, ToolCall, Turn
+from perdure.core.messages import ModelRequest, ToolCall, Turn
 from perdure.models import media, wire
+from perdure.models.endpoint import Service
 from perdure.models.hosted import Hosted
 from perdure.models.prices import Tokens
-from perdure.models.protocol import ModelError
-from perdure.models.wire import Json, Reader, StreamError
+from perdure.models.quirks import Traits
+from perdure.models.schemas import parameters_of
+from perdure.models.terms import Terms
+from perdure.models.wire import Json, Reader
 
-OUTPUT_TOKENS = 16_000  # the API requires max_tokens, and has no default
 _BUDGETS = {"low": 2_000, "medium": 6_000, "high": 12_000}
-_TAKES_A_BUDGET = re.compile(r"claude-(3|\w+-4(-[015])?(-\d{8}|-latest)?$)")  # later ones take an effort
+_OFF = {"none": "disabled", "minimal": "between_tools"}
 _PLACES = {"text": "text", "tool_use": "call"}
-_CACHED = {"type": "ephemeral"}
-_STALE = "bound to a different conversation"
-_DROP_STALE = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
-_UNIONS = ("oneOf", "anyOf", "allOf")
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_BETAS = {"display": "thinking-display-updates-2026-08-18", "block_binding": "thinking-binding-controls-2026-08-01"}
 _MAX_IMAGE_BASE64 = 10 * 1024 * 1024
 _MAX_IMAGE_PIXELS = 8000
 
 
 class Anthropic(Hosted):
     provider = "anthropic"
-    _sdk = "anthropic"
+    _service = Service(
+        "anthropic",
+        "AsyncAnthropic",
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_BASE_URL",
+        "https://api.anthropic.com",
+        lambda url: url.removesuffix("/v1"),
+    )
     _path = "/v1/messages"
-    _key_variable = "ANTHROPIC_API_KEY"
-    _url_variable = "ANTHROPIC_BASE_URL"
-    _default_url = "https://api.anthropic.com"
-    _drops_stale = False
 
-    async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
-        """Some models reject their own earlier thinking blocks once the tools or the history have changed, as at each
-        stage of a plan and at a compaction. Only those models accept the setting that drops stale blocks, so it is
-        turned on by the first such rejection."""
-        was_dropping = self._drops_stale
-        try:
-            return await super().reply(request, on_text)
-        except ModelError as error:
-            if was_dropping or _STALE not in str(error):
-                raise
-        self._drops_stale = True
-        return await super().reply(request, on_text)
+    def _headers(self, terms: Terms) -> dict[str, str]:
+        betas = ",".join(_BETAS[name] for name in _beta_settings(terms))
+        return {"anthropic-beta": betas} if betas else {}
 
-    def _headers(self) -> dict[str, str]:
-        return {"anthropic-beta": "thinking-binding-controls-2026-08-01"} if self._drops_stale else {}
+    def _reader(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reader:
+        return _MessagesReader(on_text, request.on_thinking)
 
-    def _connect(self, base_url: str = "", **options: Any) -> Any:
-        import anthropic
-
-        return anthropic.AsyncAnthropic(base_url=base_url.removesuffix("/v1"), **options)
-
-    def _reader(self) -> Reader:
-        return _MessagesReader()
-
-    def _body(self, request: ModelRequest) -> Json:
+    def _body(self, request: ModelRequest, terms: Terms) -> Json:
+        """The cache is written only at breakpoints. One after the tools and one after the instructions let tasks share
+        those, and one at the end serves the task's next turn. Nothing would read that of a summary."""
+        traits = terms.traits
+        marks = "none" if request.number is None else traits.cache_marks
         tools = [
-            {"name": it.name, "description": it.description, "input_schema": _flat(it.schema)} for it in request.tools
+            {"name": it.name, "description": it.description, "input_schema": parameters_of(it)} for it in request.tools
         ]
-        body: Json = {
+        system = request.instructions if request.instructions.strip() else ""
+        if marks == "blocks":
+            *before, last = self._items(request.messages[-1], traits)
+            earlier = self._history(request.messages[:-1], traits)
+            messages = [*earlier, *before, last | {"content": _marked(last["content"])}]
+        else:
+            messages = self._history(request.messages, traits)
+        return {
             "model": self.model,
-            "system": request.instructions or None,
-            "messages": self._history(request),
-            "tools": tools or None,
-            "max_tokens": self.max_output_tokens or OUTPUT_TOKENS,
-            "cache_control": _CACHED if request.number is not None else None,
+            "system": (system if marks == "none" else _marked(system)) or None,
+            "messages": messages,
+            "tools": (tools if marks == "none" else _marked(tools)) or None,
+            "temperature": terms.temperature,
+            **_thinking(terms, self.max_output_tokens or traits.output_tokens),
+            **(_CACHED if marks == "request" else {}),
             "stream": True,
         }
-        adaptive = _DROP_STALE if self._drops_stale else {"type": "adaptive"}
-        if request.thinking is None:
-            return body | {"temperature": request.temperature, "thinking": adaptive if self._drops_stale else None}
-        if request.thinking == "off":
-            return body | {"temperature": request.temperature, "thinking": {"type": "disabled"}}
-        if not _TAKES_A_BUDGET.search(self.model):  # a temperature beside thinking is refused
-            return body | {"thinking": adaptive, "output_config": {"effort": request.thinking}}
-        budget = max(1024, min(_BUDGETS[request.thinking], body["max_tokens"] * 3 // 4))
-        thinking = {"type": "enabled", "budget_tokens": budget}
-        return body | {"thinking": thinking, "max_tokens": max(body["max_tokens"], budget + 256)}
 
-    def _turn_items(self, turn: Turn, native: Any) -> Iterator[Json]:
+    def _turn_items(self, turn: Turn, native: Any, traits: Traits) -> Iterator[Json]:
         text = [{"type": "text", "text": turn.text}] if turn.text.strip() else []
         calls: list[Json] = [
             {"type": "tool_use", "id": wire.call_id(it), "name": wire.call_name(it), "input": msgspec.Raw(it.arguments)}
@@ -116,39 +103,66 @@ class Anthropic(Hosted):
         return super()._obstacle(file)
 
 
-def _flat(schema: Json) -> Json:
-    """The API refuses a union at the top of a schema, as some MCP servers have. The server still checks it."""
-    branches = [it for name in _UNIONS for it in schema.get(name, ()) if isinstance(it, dict)]
-    properties = {name: rules for it in (*branches, schema) for name, rules in it.get("properties", {}).items()}
-    return {name: schema[name] for name in schema if name not in _UNIONS} | {"properties": properties}
+def _marked(content: str | list[Json]) -> list[Json]:
+    """As blocks, with a breakpoint after the last."""
+    if not content:
+        return []
+    *blocks, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [*blocks, last | _CACHED]
+
+
+def _beta_settings(terms: Terms) -> Json:
+    """Only adaptive thinking takes these."""
+    if terms.effort in _OFF or terms.traits.takes_a_budget:
+        return {}
+    binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}} if terms.traits.drops_stale_thinking else {}
+    return binding | ({"display": "updates"} if terms.traits.shows_thinking else {})
+
+
+def _thinking(terms: Terms, max_tokens: int) -> Json:
+    effort, settings = terms.effort, _beta_settings(terms)
+    if effort in _OFF:
+        return {"max_tokens": max_tokens, "thinking": {"type": _OFF[effort]}}
+    if effort and terms.traits.takes_a_budget:
+        budget = max(1024, min(_BUDGETS[effort], max_tokens * 3 // 4))
+        return {"max_tokens": max(max_tokens, budget + 256), "thinking": {"type": "enabled", "budget_tokens": budget}}
+    thinking = {"type": "adaptive", **settings} if effort or settings else None
+    return {"max_tokens": max_tokens, "thinking": thinking, "output_config": effort and {"effort": effort}}
 
 
 class _MessagesReader(Reader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, on_text: Callable[[str], None], on_thinking: Callable[[str], None]) -> None:
+        super().__init__(on_text, on_thinking)
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._usage: Json = {}
 
-    def feed(self, event: Json) -> str:
+    def count(self, event: Json) -> None:
+        holder = event.get("message") if event.get("type") == "message_start" else event
+        if not holder or not (usage := holder.get("usage")):
+            return
+        self._usage |= {name: count for name, count in usage.items() if isinstance(count, int)}
+        names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+        fresh, output, read, written = (self._usage.get(name, 0) for name in names)
+        self.tokens = Tokens(fresh + read + written, output, read, written)
+
+    def feed(self, event: Json) -> None:
         kind, delta = event.get("type"), event.get("delta") or {}
         if kind == "content_block_start":
-            self._blocks[event["index"]] = event["content_block"]
-            return str(event["content_block"].get("text") or "")
-        if kind == "content_block_delta":
+            delta = self._blocks[event["index"]] = event["content_block"]
+        elif kind == "content_block_delta":
             self._blocks.setdefault(event["index"], {"type": "text"})
             for name in delta.keys() & {"partial_json", "thinking", "signature"}:
                 self._pieces[event["index"], name].append(delta[name])
-            self.reasoning += [delta["thinking"]] if delta.get("thinking") else []
-            return str(delta.get("text") or "")
-        if usage := event.get("usage") or (event.get("message") or {}).get("usage"):
-            self._count(usage)
+        self.reasoning.add(delta.get("thinking") or "", event.get("index"))
+        self.text.add(str(delta.get("text") or ""))
         if (reason := delta.get("stop_reason")) == "refusal":
-            raise StreamError({"code": "content_filter", "message": "the model declined to go on"})
+            details = delta.get("stop_details") or {}
+            said = ("the model declined to go on", details.get("category"), details.get("explanation"))
+            self.failure = {"code": "content_filter", "message": ": ".join(filter(None, said))}
         if reason in ("max_tokens", "model_context_window_exceeded"):
             self.finish = "length"
         self.is_whole |= bool(reason) or kind == "message_stop"
-        return ""
 
     def calls(self) -> list[ToolCall]:
         return [
@@ -171,9 +185,3 @@ class _MessagesReader(Reader):
             return {"type": block["type"], "place": _PLACES[block["type"]]}
         streamed = [name for name in ("thinking", "signature") if self._pieces[index, name]]
         return block | {name: wire.whole_text([block.get(name) or "", *self._pieces[index, name]]) for name in streamed}
-
-    def _count(self, usage: Json) -> None:
-        self._usage |= {name: count for name, count in usage.items() if isinstance(count, int)}
-        names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        fresh, output, read, written = (self._usage.get(name, 0) for name in names)
-        self.tokens = Tokens(fresh + read + written, output, read, written)

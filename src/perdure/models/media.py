@@ -44,6 +44,14 @@ class Body:
     def __len__(self) -> int:
         return len(self._json) + sum(len(it) - 1 for it in self._files)
 
+    def __eq__(self, other: object) -> bool:
+        """Only bodies of one request are compared, and those have the same files."""
+        return isinstance(other, Body) and self._json == other._json
+
+    async def decoded(self) -> Json:
+        """As plain values, with a whole copy of each file."""
+        return msgspec.json.decode(b"".join([piece async for piece in self]), type=Json)
+
     @property
     def content(self) -> "bytes | Body":
         return self if self._files else self._json

@@ -18,16 +18,22 @@ def named(name: str) -> Hosted:
 
 
 def restored(name: str, options: Mapping[str, Any], current: Iterable[object]) -> Hosted:
-    """The model that a task names. Its API key is taken only from a `current` model with the same base URL."""
+    """The model that a task names. Its key, client, headers and extra fields are not stored. It shares them, and the
+    limit on requests in flight, with the first `current` model that has the same provider and base URL."""
     kind, model = _split(name)
     kept = {key: options[key] for key in ("max_output_tokens", "idle_timeout", "price") if key in options}
     for other in current:
-        if isinstance(other, kind) and other.options().get("base_url") == options.get("base_url"):
-            return kind(model, base_url=other._base_url, api_key=other._api_key, **kept)
+        if not isinstance(other, Hosted) or other.provider != kind.provider:
+            continue
+        if other.options().get("base_url") == options.get("base_url"):
+            made = kind(model, **kept)
+            made._endpoint = other._endpoint
+            return made
     if options.get("own_key"):
         raise ConfigError(
-            f"The task began on {name} with a key from its agent's code, which has that model no more. "
-            "Put it back, as the model or the fallback_model, and retry; or fork the task onto another model."
+            f"The task began on {name} with a key, a client or other settings from its agent's code, which "
+            "has that model no more. Put it back, as the model or the fallback_model, and retry; "
+            "or fork the task onto another model."
         )
     return kind(model, base_url=options.get("base_url"), **kept)
 

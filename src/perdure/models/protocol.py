@@ -44,7 +44,7 @@ class Model(Protocol):
         """Raise ConfigError if no request could work, as when the key is missing."""
 
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
-        """Make one request, with no retry, passing text to `on_text` as it arrives. Raises ModelError."""
+        """Get one reply, with no retry of a failure, passing text to `on_text` as it arrives. Raises ModelError."""
 
     async def aclose(self) -> None:
         """Close the connections that were opened on the running event loop."""
