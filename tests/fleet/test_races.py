@@ -98,7 +98,7 @@ async def test_a_verdict_on_one_attempt_does_not_count_for_the_next(world, monke
 @simulated
 async def test_a_retried_task_hears_of_a_verdict_that_came_while_it_was_failed(world):
     @tool(once_per="order")
-    async def ship(order: int):
+    async def ship(order: int) -> None:
         raise ConnectionResetError
 
     @tool(effect="read")

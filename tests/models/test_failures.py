@@ -94,6 +94,13 @@ async def test_a_reply_that_does_not_end_well_is_dropped_and_asked_for_again(wir
     assert (model.requests[1].raw != model.requests[0].raw) == (fault == "empty")
 
 
+@each_wire
+@pytest.mark.parametrize("ending", [(), (threading.Event(),)], ids=["broken off", "silent"])
+async def test_a_reply_that_had_begun_is_not_taken_for_an_outage(wire, ending, model):
+    model.script(Events(*events_of(wire, "partial text")[:3], *ending))
+    assert (await failure_of(model.model(wire, idle_timeout=0.3))).kind == "garbled"
+
+
 async def test_a_long_retry_after_parks_the_task_without_a_worker(model, sqlite):
     model.script(Refuses(429, headers={"Retry-After": 3600}))
     async with Runtime([Agent("a", model=model.model())], db=sqlite) as runtime:

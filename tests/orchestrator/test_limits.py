@@ -6,11 +6,14 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from perdure import Agent, ConfigError, Runtime, ToolContext, tool
 from perdure.core.messages import Turn
 from perdure.core.text import tokens_in
-from perdure.testing import Call
+from perdure.models import OpenAIChat
+from perdure.models.protocol import ModelError
+from perdure.testing import Call, ScriptedModel
 
 from support.model_server import Refuses, Says
 from support.promises import Office, check_requests
@@ -146,3 +149,52 @@ async def test_the_last_turns_are_cut_too_if_they_alone_overflow(world):
     )
     assert await (await start(world, agent)).result() == "done"
     assert requests_to(agent)[-1].estimate < 2000 and len(results(agent)) == 8
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "window"),
+    [
+        (["gpt-4"], {}, 8192),
+        (["gpt-4.1"], {}, 1_000_000),
+        (["gpt-4.1", "gpt-4"], {}, 8192),
+        (["gpt-4.1", "home-made"], {}, 128_000),
+        (["gpt-4.1"], {"max_context_tokens": 128_000}, 128_000),
+    ],
+)
+async def test_the_window_is_the_models_own_unless_it_is_set(sqlite, model, names, settings, window):
+    models = [OpenAIChat(name, base_url=model.url) for name in names]
+    agent = Agent("a", **dict(zip(("model", "fallback_model"), models, strict=False)), **settings)
+    async with Runtime([agent], db=sqlite, worker=False) as runtime:
+        shown = await (await runtime.submit(agent, "go")).show()
+    assert shown["config"]["max_context_tokens"] == pytest.approx(window, rel=0.05)
+
+
+@simulated
+async def test_the_tools_stay_the_same_through_every_stage_and_a_call_out_of_its_stage_fails(world):
+    spec = Call("propose_spec", goal="g", requirements=["r"], deliverables=["d"], acceptance_criteria=["c"])
+    script = [Call("give_up_step", reason="early"), spec, spec, Call("same", words=40_000), "made", "met", "done"]
+    task = await start(world, agent := scripted(*script, tools=[same], mode="spec"))
+    await task.wait()
+    await task.approve()
+    ended = await task.wait()
+    assert (ended["result"], [it["status"] for it in ended["steps"]]) == ("done", ["DONE"])
+    assert all(request.tools == requests_to(agent)[0].tools for request in requests_to(agent))
+    assert ["no use at this stage" in text for text in results(agent)] == [True, False, True, False]
+
+
+@simulated
+async def test_a_summary_is_asked_for_with_the_task_s_settings_and_its_failure_is_warned_of(world):
+    class NoSummaries(ScriptedModel):
+        async def reply(self, request, on_text):
+            reply = await super().reply(request, on_text)
+            if request.number is None:
+                raise ModelError("fatal", "Not that.")
+            return replace(reply, warnings=("It takes no temperature.",))
+
+    script = [Call("same", key=number, words=100) for number in range(60)]
+    settings = {"max_context_tokens": 2000, "max_iterations": 99, "temperature": 0, "thinking": "high"}
+    agent = Agent("a", model=NoSummaries([*script, "done"]), tools=[same], **settings)
+    ended = await at_rest(await start(world, agent))
+    assert {(it.temperature, it.thinking) for it in requests_to(agent)} == {(0, "high")}
+    assert ended["result"] == "done" and "Not that." in ended["warnings"][1]
+    assert [it["text"] for it in of_type(ended, "warning")].count("It takes no temperature.") == 1

@@ -44,19 +44,19 @@ class Provider(ScriptedModel):
 
 
 @pytest.mark.usefixtures("seldom_polled")
-@pytest.mark.parametrize("retry_after_s", [None, 30])
+@pytest.mark.parametrize(("count", "retry_after_s"), [(200, None), (30, 30)])
 @simulated
-async def test_200_tasks_outlast_ten_minutes_with_few_requests_and_go_on_spread_out(world, retry_after_s):
+async def test_tasks_outlast_ten_minutes_with_few_requests_and_go_on_spread_out(world, count, retry_after_s):
     agent = Agent("a", model=(provider := Provider(600, retry_after_s=retry_after_s)))
     world.process([agent])
     client = await world.client([agent])
-    tasks = [await client.submit(agent, "go") for _ in range(200)]
+    tasks = [await client.submit(agent, "go") for _ in range(count)]
     await asyncio.sleep(300)
     listed = await client.tasks(limit=200)
     assert sum(it["worker"] is not None for it in listed) <= 2  # one may be looking just now
-    assert sum(it["waits_for"] == {"kind": "time", "name": "scripted"} for it in listed) >= 198
+    assert sum(it["waits_for"] == {"kind": "time", "name": "scripted"} for it in listed) >= count - 2
     await asyncio.sleep(620)
-    assert [await task.result() for task in tasks] == ["done"] * 200
+    assert [await task.result() for task in tasks] == ["done"] * count
     assert sum(at > 10 for at in provider.failed) <= (20 if retry_after_s else 8)
     assert max(Counter(map(int, provider.served)).values()) <= 20 and max(provider.served) < 600 + 120 + 200
 

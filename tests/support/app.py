@@ -6,7 +6,8 @@ import signal
 import time
 from pathlib import Path
 
-from perdure import NOT_HAPPENED, Agent, ToolContext, WaitFor, tool
+import perdure
+from perdure import NOT_HAPPENED, Agent, ToolContext, tool
 
 
 def effect(line):
@@ -72,10 +73,10 @@ def ship(order: str, ctx: ToolContext) -> str:
 
 
 @tool
-def transfer(order: str) -> WaitFor:
+def transfer(order: str) -> "perdure.WaitFor":
     """Start a transfer, which the bank confirms later."""
     effect(f"transfer {order}")
-    return WaitFor(f"bank:{order}")
+    return perdure.WaitFor(f"bank:{order}")
 
 
 settings = {"model": "openai-chat:m", **json.loads(os.environ.get("AGENT_SETTINGS", "{}"))}

@@ -197,7 +197,8 @@ def check_threads(ledger, logs):
             seen = [its[its.index(jobs[0]) :] if jobs[0] in its else [] for its, _ in views[task]]  # a fork has more
             assert all(view[: len(jobs)] == jobs for view in seen), f"{task} did not see all of {jobs}"
             sent = {it["message"]: it["text"].split()[0] for it in log if it["type"] == "message_queued"}
-            jobs += [sent[it["message"]] for it in log if it["type"] == "message_delivered"]
+            jobs += [sent.pop(it["message"]) for it in log if it["type"] == "message_delivered"]
+            jobs += sent.values()  # what the task never read goes on to the next
             assert log[-1]["type"] != "completed" or jobs in seen, f"{task} did not see all of {jobs}"
 
 

@@ -25,6 +25,13 @@ from perdure.tools.tool import Tool, as_tool
 from perdure.tools.toolset import Toolset
 
 
+class _Unset(int):
+    """A default that can be told from the same number when it is given."""
+
+
+_UNKNOWN_WINDOW = _Unset(128_000)
+
+
 class Agent:
     def __init__(
         self,
@@ -43,7 +50,7 @@ class Agent:
         thinking: Thinking | None = None,
         fallback_model: str | Model | None = None,
         max_iterations: int = 25,
-        max_context_tokens: int = 128_000,
+        max_context_tokens: int = _UNKNOWN_WINDOW,
         max_total_tokens: int | None = None,
         max_cost_usd: float | None = None,
         timeout: Duration | None = None,
@@ -74,6 +81,7 @@ class Agent:
         if output is not None and isinstance(driver, Program):
             raise ConfigError(f"Agent {name} runs {driver.name}, whose result is text. Give it no output type.")
         typed = None if output is None else OutputType(output)
+        fits_models = max_context_tokens is _UNKNOWN_WINDOW
         settings = Settings(
             engine=driver.name,
             engine_options=driver.options(),
@@ -89,7 +97,7 @@ class Agent:
             temperature=None if temperature is None else checks.number(temperature, "temperature", 0, 2),
             thinking=None if thinking is None else checks.choice(thinking, "thinking", get_args(Thinking)),
             max_iterations=checks.whole(max_iterations, "max_iterations", 1),
-            max_context_tokens=checks.whole(max_context_tokens, "max_context_tokens", 1000),
+            max_context_tokens=checks.whole(int(max_context_tokens) if fits_models else max_context_tokens, "max_context_tokens", 1000),
             max_total_tokens=None
             if max_total_tokens is None
             else checks.whole(max_total_tokens, "max_total_tokens", 1),
@@ -114,6 +122,7 @@ class Agent:
             settings,
             typed,
             None if isinstance(instructions, str) else instructions,
+            fits_models,
         )
         if (depth := self._definition.depth) > MAX_DEPTH:
             raise ConfigError(f"Agent {name} has delegates {depth} deep. The limit is {MAX_DEPTH}.")

@@ -48,6 +48,7 @@ class Usage(TypedDict):
     output_tokens: int
     cost_usd: float | None
     cached_input_tokens: int
+    cache_write_tokens: int
 
 
 class Step(TypedDict):

@@ -149,7 +149,7 @@ class Hosted(Transcript):
                     await self._exchange(client, request, terms, reader)
                     return self._assembled(request, terms, reader)
             except ModelError as error:
-                usage = self._usage(reader.tokens) if any(reader.tokens) else None
+                usage = reader.tokens.usage(self._pricer) if any(reader.tokens) else None
                 if usage or reader.text.pieces:  # it is paid for or shown, so only the runtime may ask again
                     raise ModelError(error.kind, str(error), error.retry_after_s, usage=usage) from None
                 raise
@@ -178,7 +178,9 @@ class Hosted(Transcript):
             cause = (error.__cause__ or error) if isinstance(error, sdk.APIError) else error
             if body.is_partly_sent and not isinstance(cause, httpx2.TimeoutException):
                 raise _HungUp from None
-            raise errors.disconnection(self.name, self._endpoint.url, cause, self._idle_s) from None
+            lost = errors.disconnection(self.name, self._endpoint.url, cause, self._idle_s)
+            # A reply that has begun may be billed, so it is not asked for again and again as in an outage.
+            raise (lost if response is None else ModelError("garbled", str(lost))) from None
         except Exception as error:
             if response is not None:
                 raise
@@ -194,10 +196,4 @@ class Hosted(Transcript):
             said = text + "".join(call.arguments for call in calls)
             tokens = prices.Tokens(request.estimate, tokens.output_tokens or tokens_in(said))
         kept = None if native is None else Native(self.name, native)
-        return Reply(text, calls, reader.finish, self._usage(tokens), kept, terms.warnings)
-
-    def _usage(self, tokens: prices.Tokens) -> Usage:
-        cost = self._pricer(tokens) if self._pricer else None
-        return Usage(
-            tokens.input_tokens, tokens.output_tokens, cost, tokens.cache_read_tokens, tokens.cache_write_tokens
-        )
+        return Reply(text, calls, reader.finish, tokens.usage(self._pricer), kept, terms.warnings)

@@ -1,5 +1,6 @@
 """What a reply cost, from genai-prices' tables or from the user's own price. The tables also have context windows."""
 
+from perdure.core.messages import Usage
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
@@ -14,6 +15,10 @@ class Tokens(NamedTuple):
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+
+    def usage(self, pricer: "Pricer | None") -> Usage:
+        cost = pricer(self) if pricer else None
+        return Usage(self.input_tokens, self.output_tokens, cost, self.cache_read_tokens, self.cache_write_tokens)
 
 
 Pricer = Callable[[Tokens], float]

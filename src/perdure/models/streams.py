@@ -31,7 +31,7 @@ async def read(model: str, response: "httpx2.Response", client: Any, reader: Rea
     if reader.failure is not None:
         raise StreamError(reader.failure)
     if not reader.is_whole:
-        raise ModelError("transient", f"The reply of {model} broke off before its end.")
+        raise ModelError("garbled", f"The reply of {model} broke off before its end.")
 
 
 async def _events(model: str, response: "httpx2.Response", client: Any) -> AsyncIterator[tuple[str, str]]:

@@ -39,6 +39,7 @@ class Definition:
     settings: Settings  # without the models, which `task_settings` adds
     output: OutputType | None = None
     instructions: Callable[[dict[str, Any]], str] | None = None  # a function of the context, in place of the settings'
+    fits_models: bool = False  # the window was not set, so it is the models' own where that is known
     _restored: dict[bytes, Model] = field(default_factory=dict)
 
     @property
@@ -81,12 +82,19 @@ class Definition:
         return msgspec.structs.replace(
             self.settings,
             mode=chosen,
+            max_context_tokens=self._window(),
             instructions=self._instructions_for(context),
             model=self.model and self.model.name,
             model_options=self.model.options() if self.model else {},
             fallback_model=self.fallback and self.fallback.name,
             fallback_options=self.fallback.options() if self.fallback else {},
         )
+
+    def _window(self) -> int:
+        """The smaller of the two models' windows, since either may get the conversation."""
+        default = self.settings.max_context_tokens
+        models = filter(None, (self.model, self.fallback)) if self.fits_models else ()
+        return min((max(getattr(it, "context_window", None) or default, 1000) for it in models), default=default)
 
     def _instructions_for(self, context: Mapping[str, Any]) -> str:
         if self.instructions is None:

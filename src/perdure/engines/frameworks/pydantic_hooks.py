@@ -265,4 +265,5 @@ def _usage(run: BuiltInRun[History], reply: ModelResponse) -> Usage:
         cost = float(reply.cost().total_price)
     if cost is None and run.task.settings.max_cost_usd is not None:
         raise TaskFailed("budget", f"The task has max_cost_usd, but the price of {reply.model_name} is unknown.")
-    return Usage(reply.usage.input_tokens, reply.usage.output_tokens, cost, reply.usage.cache_read_tokens)
+    used = reply.usage
+    return Usage(used.input_tokens, used.output_tokens, cost, used.cache_read_tokens, used.cache_write_tokens)

@@ -147,7 +147,7 @@ class ReportedCalls:
         pricer = self._pricers[model]
         if pricer is None and self._hold.state.settings.max_cost_usd is not None:
             raise ConfigError(f"The task has max_cost_usd, but the price of {model} is unknown. Use max_total_tokens.")
-        usage = Usage(tokens.input_tokens, tokens.output_tokens, pricer and pricer(tokens), tokens.cache_read_tokens)
+        usage = tokens.usage(pricer)
         self._hold.add(e.UsageAdded(usage))
         return usage
 
