@@ -6,8 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-import perdure
-from perdure import NOT_HAPPENED, Agent, ToolContext, tool
+from perdure import NOT_HAPPENED, Agent, ToolContext, WaitFor, tool
 
 
 def effect(line):
@@ -73,10 +72,10 @@ def ship(order: str, ctx: ToolContext) -> str:
 
 
 @tool
-def transfer(order: str) -> "perdure.WaitFor":
+def transfer(order: str) -> WaitFor:
     """Start a transfer, which the bank confirms later."""
     effect(f"transfer {order}")
-    return perdure.WaitFor(f"bank:{order}")
+    return WaitFor(f"bank:{order}")
 
 
 settings = {"model": "openai-chat:m", **json.loads(os.environ.get("AGENT_SETTINGS", "{}"))}

@@ -97,7 +97,9 @@ class Agent:
             temperature=None if temperature is None else checks.number(temperature, "temperature", 0, 2),
             thinking=None if thinking is None else checks.choice(thinking, "thinking", get_args(Thinking)),
             max_iterations=checks.whole(max_iterations, "max_iterations", 1),
-            max_context_tokens=checks.whole(int(max_context_tokens) if fits_models else max_context_tokens, "max_context_tokens", 1000),
+            max_context_tokens=checks.whole(
+                int(max_context_tokens) if fits_models else max_context_tokens, "max_context_tokens", 1000
+            ),
             max_total_tokens=None
             if max_total_tokens is None
             else checks.whole(max_total_tokens, "max_total_tokens", 1),

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
-from perdure.core.messages import ModelRequest, Native, Reply, ToolCall, Usage
+from perdure.core.messages import ModelRequest, Native, Reply, ToolCall
 from perdure.core.text import tokens_in
 from perdure.models import errors, prices, quirks, streams
 from perdure.models.endpoint import Endpoint, Service

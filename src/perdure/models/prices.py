@@ -1,6 +1,5 @@
 """What a reply cost, from genai-prices' tables or from the user's own price. The tables also have context windows."""
 
-from perdure.core.messages import Usage
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from perdure.core.errors import ConfigError
+from perdure.core.messages import Usage
 
 
 class Tokens(NamedTuple):

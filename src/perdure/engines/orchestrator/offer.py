@@ -1,6 +1,6 @@
 """What the model is offered: the instructions, the agent's tools, and the orchestrator's own.
 
-It is the same at every stage of a task. Tools come first in a provider's prompt cache, so a change would lose all of it.
+It is the same at every stage of a task. Tools come first in a provider's prompt cache, so a change would lose it all.
 """
 
 import json
