@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import os
+import re
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, TypeVar
 
@@ -22,6 +23,9 @@ FAILED, BAD_USAGE, REFUSED, WAITS, NOT_YET, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The task's id, or its beginning.", show_default=False)]
 Ids = Annotated[list[str], typer.Argument(metavar="ID", help="Tasks' ids, or their beginnings.", show_default=False)]
+
+# Among arguments that are joined by NULs: `--db psql URL`, or `--db host=h` and later a `password=p` of its own.
+_SPLIT_STORE = re.compile(r"\0--db[=\0](?:psql\0|[a-z]+=[^\0]*\0(?:.*[\0;])?(?:password|pwd)=)", re.IGNORECASE)
 
 program = typer.Typer(
     help="Runs LLM agent tasks that outlive their process. To see one survive kill -9: perdure demo",
@@ -104,6 +108,13 @@ def variable(name: str) -> str:
 
 def exit_status(error: PerdureError) -> int:
     return NOT_YET if isinstance(error, StopTimeout) else REFUSED if isinstance(error, Refused) else BAD_USAGE
+
+
+def refuse_split_store(words: Sequence[str]) -> None:
+    """The rest of an unquoted connection string would be quoted in an error of usage, or be stored as a prompt."""
+    if _SPLIT_STORE.search("\0".join(words)):
+        output.note("The shell has split the connection string after --db at its spaces. Put it in quotes.")
+        sys.exit(BAD_USAGE)
 
 
 def _run(function: Callable[..., Any], options: Options, values: dict[str, Any], log_level: str) -> int:

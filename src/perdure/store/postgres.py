@@ -1,5 +1,6 @@
 """The PostgreSQL dialect. Correctness depends on no session state, so it works behind a connection pooler."""
 
+import logging
 import os
 import re
 import tempfile
@@ -15,11 +16,11 @@ from typing import Any
 
 import msgspec
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
 from perdure.core import secrets
 from perdure.core.errors import StoreError
+from perdure.store.conninfo import options_in
 from perdure.store.dialect import Append, Connection, Unavailable
 
 FROZEN_MS = 5000  # how long a frozen process can keep a transaction, and so its row locks
@@ -36,7 +37,6 @@ _DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
     "fallback_application_name": "perdure",
-    "client_encoding": "UTF8",
 }
 # Every query has an index. A plan cached while a table was small would go on scanning it as it grows.
 _SESSION = "SET enable_seqscan = off; SET jit = off"
@@ -64,24 +64,15 @@ _APPEND = """
     )
     SELECT id FROM moved"""
 
+_log = logging.getLogger("perdure.store")
+
 
 class Postgres:
-    def __init__(self, url: str) -> None:
-        try:
-            given = conninfo_to_dict(url)
-        except (psycopg.Error, ValueError):  # its message quotes the URL, and so the password
-            raise StoreError(
-                "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-                "with any of @ : / % in the password percent-encoded."
-            ) from None
-        if "@" in str(given.get("host")) + str(given.get("dbname")) or not re.fullmatch(
-            r"[\d,]*", str(given.get("port") or "")
-        ):  # what would be printed as a host or a port is the rest of a password
-            raise StoreError("The PostgreSQL URL has a bad port, or a password with @ or /. Write those as %40, %2F.")
-        secrets.remember(str(given.get("password") or ""))
-        self._options: dict[str, Any] = _DEFAULTS | given
+    def __init__(self, connection_string: str) -> None:
+        given = options_in(connection_string)
+        self._options: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "UTF8"}
         self._skew_s = 0.0
-        place = ":".join(str(given[part]) for part in ("host", "port") if given.get(part))
+        place = ":".join(filter(None, (given.get("host") or given.get("hostaddr"), given.get("port"))))
         self.label = f"postgresql://{place}/{given.get('dbname', '')}"
         self.lock_folder = Path(tempfile.gettempdir(), f"perdure-workers-{os.getuid()}")
 
@@ -94,6 +85,14 @@ class Postgres:
     def prepare(self, connection: Connection) -> None:
         if connection.run("SHOW transaction_read_only") == [("on",)]:
             raise StoreError(f"The store {self.label} is read-only. Connect to the primary, as a user who may write.")
+        [(encoding,)] = connection.run("SHOW server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):  # the latter keeps whatever bytes it is given
+            flaw = f"The database {self.label} has the encoding {encoding}, which cannot hold every character."
+            way = "CREATE DATABASE name ENCODING 'UTF8' LOCALE 'C' TEMPLATE template0"
+            if "perdure_meta" not in connection.tables():
+                raise StoreError(f"{flaw} Use one in UTF8: {way}")
+            # Release 1 made a store here, and to refuse it would shut its users out of their tasks.
+            _log.warning("%s Dump the store, and restore it into one in UTF8: %s", flaw, way)
 
     def explain(self, error: Exception) -> Exception:
         if not isinstance(error, psycopg.Error):

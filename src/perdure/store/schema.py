@@ -187,6 +187,8 @@ def migrate(connection: Connection, label: str) -> int:
             if found == 0:
                 connection.run("CREATE TABLE perdure_meta (version INTEGER NOT NULL)")
                 connection.run("INSERT INTO perdure_meta VALUES (0)")
+            if found < 2:  # before the update, which PostgreSQL refuses for a published table that has no key
+                connection.run("ALTER TABLE perdure_meta ADD PRIMARY KEY (version)")
             connection.run("UPDATE perdure_meta SET version = ?", len(MIGRATIONS))
             for migration in MIGRATIONS[found:]:
                 for statement in migration.split(";"):

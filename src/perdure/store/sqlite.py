@@ -164,7 +164,8 @@ class SQLiteConnection:
 
 @lru_cache(maxsize=512)
 def _respell(sql: str) -> str:
-    if sql.endswith(" DROP DEFAULT"):  # SQLite has no such statement, and the migration that uses it needs none here
+    # SQLite has no such statements, and the migration that uses them needs neither here.
+    if sql.endswith(" DROP DEFAULT") or " ADD PRIMARY KEY " in sql:
         return ""
     for theirs, ours in _SPELLINGS.items():
         sql = sql.replace(theirs, ours)

@@ -63,7 +63,10 @@ class Store:
         except BaseException as error:
             await store.close()
             if isinstance(error, Unavailable):
-                raise StoreError(f"The store {store.label} cannot be reached: {error}") from None
+                raise StoreError(
+                    f"The store {store.label} cannot be reached: {str(error).rstrip('.')}. "
+                    "Check that its server runs, and the address, user and password in --db or PERDURE_DB."
+                ) from None
             raise
         return store
 
