@@ -103,7 +103,8 @@ class Postgres:
             state[:2] == "25"
         ):
             return Unavailable(text)
-        return StoreError(f"The store {self.label} refused a statement: {text}")
+        advice = ". Grant its user that right, or connect as another." if state == "42501" else ""
+        return StoreError(f"The store {self.label} refused a statement: {text}{advice}")
 
     def listen(self, on_hint: Callable[[], None], closed: threading.Event) -> None:
         with closing(self.connect()) as connection:

@@ -1,5 +1,7 @@
 """The tables, as a list of migrations. A new store takes the same steps as an old one, so they cannot differ."""
 
+import re
+
 from perdure.core.errors import StoreError
 from perdure.store.dialect import Connection
 
@@ -211,6 +213,15 @@ def format_of(connection: Connection, label: str) -> int:
             f"{len(MIGRATIONS)}. Upgrade Perdure. The store was not changed."
         )
     return version
+
+
+def check_writable(connection: Connection, label: str) -> None:
+    """A store that is up to date opens without a write, so this tries writes that need the rights and change no row."""
+    with connection.transaction():
+        connection.run("UPDATE perdure_tasks SET seq = seq WHERE FALSE")
+        for table in re.findall(r"CREATE TABLE (\w+)", "".join(MIGRATIONS[: format_of(connection, label)])):
+            connection.run(f"INSERT INTO {table} SELECT * FROM {table} WHERE FALSE")
+            connection.run(f"DELETE FROM {table} WHERE FALSE")
 
 
 def _has_workers(connection: Connection) -> bool:
