@@ -63,8 +63,9 @@ class Store:
         except BaseException as error:
             await store.close()
             if isinstance(error, Unavailable):
+                cause = str(error).partition(" Is the server running")[0].rstrip(".?")  # libpq's own advice
                 raise StoreError(
-                    f"The store {store.label} cannot be reached: {str(error).rstrip('.')}. "
+                    f"The store {store.label} cannot be reached: {cause}. "
                     "Check that its server runs, and the address, user and password in --db or PERDURE_DB."
                 ) from None
             raise
