@@ -194,3 +194,10 @@ def test_the_command_line_shows_no_password(perdure, way):
     words = {"flag": ["--db", pairs], "unquoted": ["--db", *pairs.split()], "unquoted psql": ["--db", "psql", url]}
     done = perdure("ls", *words.get(way, []), status=2)
     assert "hunter2" not in done.stdout + done.stderr and not list(perdure.folder.iterdir())
+
+
+def test_a_suggested_command_holds_no_part_of_a_password(perdure, postgres):
+    with postgres.database() as url, psycopg.connect(url, autocommit=True) as admin:
+        admin.execute("CREATE ROLE hinted LOGIN IN ROLE tester PASSWORD 'a,b''hunter2'")
+        done = perdure("submit", "go", "--db", url.replace(f"tester:{PASSWORD}", "hinted:a,b'hunter2"))
+    assert "--db" in done.stderr and "hunter2" not in done.stderr

@@ -2,29 +2,12 @@
 
 import json
 import os
-import signal
 import time
 from pathlib import Path
 
+from ledger import deploy, effect, pay
+
 from perdure import NOT_HAPPENED, Agent, ToolContext, WaitFor, tool
-
-
-def effect(line):
-    """Act; then die if the test has left a file named kill, and linger while there is one named hold."""
-    with open("ledger", "a") as ledger:
-        ledger.write(f"{line}\n")
-    if Path("kill").exists() and line.startswith(Path("kill").read_text()):
-        Path("kill").unlink()
-        os.kill(os.getpid(), signal.SIGKILL)
-    while Path("hold").exists():
-        time.sleep(0.01)
-    return f"did {line}"
-
-
-@tool
-def pay(invoice: str) -> str:
-    """Pay an invoice."""
-    return effect(f"pay {invoice}")
 
 
 @tool
@@ -36,12 +19,6 @@ def refund(order: str) -> str:
 @refund.reconcile
 def find_refund(order: str):
     return "found it" if f"refund {order}" in Path("ledger").read_text().splitlines() else NOT_HAPPENED
-
-
-@tool(approval=True)
-def deploy(target: str) -> str:
-    """Deploy."""
-    return effect(f"deploy {target}")
 
 
 @tool(effect="read")

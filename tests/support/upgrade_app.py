@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pydantic_ai
-from app import deploy, effect, pay
+from ledger import deploy, effect, pay
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 

@@ -1,6 +1,7 @@
 """Describes tasks and requests for the terminal, with the command that a person would run next."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ from perdure.cli.apps import BUILT_IN
 from perdure.cli.output import Span, as_text, between, local, say, status, table
 from perdure.cli.program import Options, variable
 from perdure.core.journal import parse_arguments
-from perdure.core.secrets import mask
+from perdure.core.secrets import MASK, mask
 from perdure.core.shapes import FileInfo, Operation, Request, TaskDetails, TaskSummary
 from perdure.core.status import ENDED
 from perdure.core.text import one_line, shorten
@@ -43,7 +44,9 @@ _AWAITED = {
 def command_line(options: Options, words: str) -> str:
     """A command that can be pasted: it repeats the settings that did not come from the environment."""
     code = {"app": options.app, "mcp": options.mcp} if words.startswith(("attach", "worker")) else {}
-    needed = {"db": options.db and mask(options.db), **code}
+    # A mask has to guess where a password ends, so a string that may hold one is left out whole.
+    may_hold_password = options.db and re.search(r":.*@|(password|secret|key)\s*=", options.db, re.IGNORECASE)
+    needed = {"db": MASK if may_hold_password else options.db, **code}
     given = {name: value for name, value in needed.items() if value and getattr(options, name) != variable(name)}
     return " ".join(["perdure", words, *(f"--{name} {shlex.quote(value)}" for name, value in given.items())])
 
