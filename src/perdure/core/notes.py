@@ -35,7 +35,9 @@ def _progress(state: State) -> str:
     """Calls are counted and not spelled out: a small model takes a call in its latest message for one to make."""
     made = state.journal.count - len(state.journal.with_status(Outcome.NOT_STARTED))
     advice = "Do not repeat an action that has finished. Go on with what is left, or give your answer if nothing is."
-    return "\n".join([f"Calls made: {made}. {advice}", *_steps(state), *_unknowns(state)])
+    # A program that runs its own tools may have made calls that it had no time to report.
+    count = "" if state.settings.engine_options.get("reports_calls") else f"Calls made: {made}. "
+    return "\n".join([count + advice, *_steps(state), *_unknowns(state)])
 
 
 def _steps(state: State) -> list[str]:
