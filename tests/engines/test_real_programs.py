@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import struct
-import zlib
 from base64 import b64encode
 from contextlib import closing
 
@@ -14,7 +12,7 @@ from perdure import Agent, BlockingRuntime, File
 from perdure.engines import ClaudeCode, Codex
 from perdure.testing import Call
 
-from support.coding_agents import environment, only_loopback
+from support.coding_agents import environment, only_loopback, png
 from support.model_server import ModelServer, Refuses
 from support.programs import until
 from support.shell import Shell
@@ -195,13 +193,6 @@ def test_each_follow_up_has_the_whole_thread_and_a_fork_is_refused(perdure):
         assert done["usage"]["input_tokens"] == len(request.raw) // 4
         assert done["usage"]["cost_usd"] < 1.5 * first["usage"]["cost_usd"]
     assert "heron" in request.text and "follow-up" in perdure("fork", first["id"], status=3).stderr
-
-
-def png(shade):
-    """One real pixel, since the programs decode an image before they send it."""
-    chunks = [b"IHDR" + struct.pack(">IIB4x", 1, 1, 8), b"IDAT" + zlib.compress(bytes([0, shade])), b"IEND"]
-    framed = [struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks]
-    return File(b"\x89PNG\r\n\x1a\n" + b"".join(framed), "image/png", f"{shade}.png")
 
 
 def has(request, file):

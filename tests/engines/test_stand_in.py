@@ -289,9 +289,19 @@ async def test_a_server_s_prompt_is_put_to_a_person_only_if_a_yes_answers_it(
     assert answer["action"] == action
 
 
-def totals(fresh, cached):
-    counts = {"inputTokens": fresh, "cacheReadInputTokens": cached, "cacheCreationInputTokens": 0, "outputTokens": 1}
-    return RESULT | {"modelUsage": {"m": counts}}
+def totals(fresh, cached, written=0):
+    counts = {"inputTokens": fresh, "cacheReadInputTokens": cached, "cacheCreationInputTokens": written}
+    return RESULT | {"modelUsage": {"m": counts | {"outputTokens": 1}}}
+
+
+async def test_cache_writes_that_only_a_result_has_are_counted_once_in_a_thread(playing, sqlite):
+    usage = {"input_tokens": 10, "cache_creation_input_tokens": 30}
+    reply = {"type": "assistant", "message": {"id": "r", "model": "m", "content": [], "usage": usage}}
+    agent = playing(ClaudeCode, [reply, totals(15, 0, 100), EXIT], [totals(20, 0, 150), EXIT])
+    async with Runtime([agent], db=sqlite) as runtime:
+        tasks = [await runtime.submit("a", "go", thread="t") for _ in range(2)]
+        used = [(await task.wait())["usage"] for task in tasks]
+    assert [(it["input_tokens"], it["cache_write_tokens"]) for it in used] == [(115, 100), (55, 50)]
 
 
 async def test_cached_tokens_that_only_a_result_has_are_counted_once_in_a_thread(playing, sqlite):

@@ -6,9 +6,12 @@ import os
 import socket
 import struct
 import sys
+import zlib
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+
+from perdure import File
 
 from support.model_server import KEY
 from support.programs import lacking
@@ -65,3 +68,10 @@ def environment(home, model):
         **dict.fromkeys(["ANTHROPIC_API_KEY", "OPENAI_API_KEY"], KEY),
         **dict.fromkeys([*quiet, "DISABLE_AUTOUPDATER", "CLAUDE_CODE_MAX_RETRIES"], "1"),
     }
+
+
+def png(shade):
+    """One real pixel, since the programs decode an image before they send it."""
+    chunks = [b"IHDR" + struct.pack(">IIB4x", 1, 1, 8), b"IDAT" + zlib.compress(bytes([0, shade])), b"IEND"]
+    framed = [struct.pack(">I", len(it) - 4) + it + struct.pack(">I", zlib.crc32(it)) for it in chunks]
+    return File(b"\x89PNG\r\n\x1a\n" + b"".join(framed), "image/png", f"{shade}.png")

@@ -1,9 +1,11 @@
 """Claude Code, through its stream-json protocol. A PreToolUse hook holds each call until its intent is recorded."""
 
 import asyncio
+import os
 import uuid
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from perdure.core import events as e
 from perdure.core.durations import Duration
@@ -13,12 +15,14 @@ from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.programs.claude_messages import SubAgents, blocks, fit
 from perdure.engines.programs.engine import Command, Program, strings
-from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
+from perdure.engines.programs.session import History, Prompt, Session, records
+from perdure.engines.programs.talk import SESSION_LOST, Talk, failure
 from perdure.models.media import PDF
 from perdure.models.prices import Tokens
 from perdure.runtime.port import BuiltInRun
 
 NEXT_TURN_S = 3  # if the end of a sub-agent starts another turn, that turn begins within this time
+_SYNTHETIC = "<synthetic>"  # stands for the model in an error text of Claude Code's own
 _FLAGS = (
     "-p --output-format stream-json --input-format stream-json --verbose --include-partial-messages "
     "--permission-prompt-tool stdio"
@@ -51,7 +55,34 @@ class _ClaudeTalk(Talk):
         self._counted: set[str] = set()
         self._model = ""
         # A follow-up's copy of a session begins with the totals of the original.
-        self._spent = Usage(*run.own.spent, run.own.cached) if self.session else Usage()
+        self._spent = Usage(*run.own.spent, run.own.cached, run.own.cache_written) if self.session else Usage()
+
+    @staticmethod
+    def holds_calls(options: Json) -> bool:
+        """In its bare mode, Claude Code runs no hook."""
+        is_simple = os.environ.get("CLAUDE_CODE_SIMPLE", "").strip().lower() in ("1", "true", "yes", "on")
+        return not is_simple and "--bare" not in (*options["command"], *options["args"])
+
+    @staticmethod
+    def history(run: BuiltInRun[Session], prompt: Prompt) -> History | None:
+        home = run.folder / (os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+        if (path := next(home.glob(f"projects/*/{prompt.session}.jsonl"), None)) is None:
+            return None
+        has_prompt, replies = False, []
+        for record in records(path):
+            has_prompt |= record.get("uuid") == prompt.mark
+            match record:
+                case {"type": "assistant", "message": {"model": model}} if has_prompt and model != _SYNTHETIC:
+                    replies.append(record)
+        # A call that the hook held cannot have begun unless the log has it.
+        unheld = () if _ClaudeTalk.holds_calls(run.task.settings.engine_options) else replies
+        missed: dict[str, tuple[str, object]] = {
+            it["id"]: (it["name"], _without_description(it["name"], it["input"]))
+            for reply in unheld
+            for it in blocks(reply)
+            if it.get("type") == "tool_use" and it["name"] not in _READ_ONLY_TOOLS and it["id"] not in run.own.logged
+        }
+        return History(has_prompt, bool(replies), missed)
 
     @property
     def has_background_work(self) -> bool:
@@ -63,9 +94,6 @@ class _ClaudeTalk(Talk):
         if not self.session or self.is_copy:
             self.session = str(uuid.uuid4())
             words += ["--session-id", self.session]
-            if not self.is_copy:
-                self.record_session()
-                await self.calls.commit()
         flags = {
             "permission-mode": options["permission_mode"],
             "model": options["model"],
@@ -88,7 +116,7 @@ class _ClaudeTalk(Talk):
             "timeout": min(self.options["timeout"] + 60, 2_000_000),
         }
         self._send_control("initialize", hooks={"PreToolUse": [hook]})
-        self._send_user_message(await self.take_unsent())
+        self._send_user_message(await self.take_prompt(mark := str(uuid.uuid4())), uuid=mark)
 
     def interrupt(self) -> None:
         self._send_control("interrupt")
@@ -150,7 +178,7 @@ class _ClaudeTalk(Talk):
 
     async def _handle_reply(self, message: Json, is_main: bool) -> None:
         reply = message["message"]
-        if reply.get("model") == "<synthetic>":  # Claude Code's own error text, which the result repeats
+        if reply.get("model") == _SYNTHETIC:  # the result repeats it
             return
         self.confirm_receipt()
         for block in blocks(message):
@@ -158,6 +186,8 @@ class _ClaudeTalk(Talk):
                 self.calls.said(block["text"])
             elif block.get("type") == "tool_use":
                 self._add_call(block["id"], block["name"], block["input"])
+                if not self.holds_calls(self.options):
+                    self.calls.started(block["id"])
         if (usage := reply.get("usage")) and reply["id"] not in self._counted:  # each block repeats the usage
             self._counted.add(reply["id"])
             self._model = reply["model"]
@@ -174,12 +204,14 @@ class _ClaudeTalk(Talk):
         inputs = sum(
             it[name] for it in models for name in ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
         )
-        cached = sum(it["cacheReadInputTokens"] for it in models)
+        cached, written = (sum(it[f"cache{kind}InputTokens"] for it in models) for kind in ("Read", "Creation"))
         more = Usage(
             unstreamed := max(inputs - spent.input_tokens, 0),
             max(sum(it["outputTokens"] for it in models) - spent.output_tokens, 0),
             max((result.get("total_cost_usd") or 0) - (spent.cost_usd or 0), 0),
-            min(max(cached - spent.cached_input_tokens, 0), unstreamed),  # older logs did not count the cached ones
+            # Older logs did not count the cache's tokens, so these are bounded by the input that is new.
+            read := min(max(cached - spent.cached_input_tokens, 0), unstreamed),
+            min(max(written - spent.cache_write_tokens, 0), unstreamed - read),
         )
         self.run.report(e.UsageAdded(more))
         self._record_spent(more)
@@ -187,11 +219,12 @@ class _ClaudeTalk(Talk):
     def _record_spent(self, usage: Usage) -> None:
         self._spent = spent = self._spent + usage
         totals = [spent.input_tokens, spent.output_tokens, spent.cost_usd]
-        self.run.report(e.EngineNoted({"spent": totals, "cached": spent.cached_input_tokens}))
+        cache = {"cached": spent.cached_input_tokens, "cache_written": spent.cache_write_tokens}
+        self.run.report(e.EngineNoted({"spent": totals, **cache}))
 
     def _add_call(self, call: str, tool: str, given: Json) -> None:
         effect = Effect.READ if tool in _READ_ONLY_TOOLS else Effect.UNSAFE
-        self.calls.add(call, tool, _without_description(tool, given), effect)
+        self.add_call(call, tool, _without_description(tool, given), effect)
 
     async def _respond(self, name: str, request: Json) -> None:
         match request:
@@ -225,9 +258,9 @@ class _ClaudeTalk(Talk):
         refusal = await self.calls.admit(call, f"Run {tool}?", _without_description(tool, given))
         return {"behavior": "deny", "message": refusal} if refusal else {"behavior": "allow", "updatedInput": given}
 
-    def _send_user_message(self, parts: Sequence[str | File]) -> None:
+    def _send_user_message(self, parts: Sequence[str | File], **fields: str) -> None:
         content = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else list(map(_block_of, parts))
-        self.send({"type": "user", "message": {"role": "user", "content": content}})
+        self.send({"type": "user", "message": {"role": "user", "content": content}, **fields})
 
     def _send_control(self, subtype: str, **fields: object) -> None:
         self.send({"type": "control_request", "request_id": subtype, "request": {"subtype": subtype, **fields}})

@@ -1,8 +1,10 @@
 """Codex, through `codex app-server`."""
 
 import json
+import shlex
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Literal, get_args
 
 from perdure.core import events as e
@@ -11,8 +13,10 @@ from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
 from perdure.core.files import IMAGES, File
 from perdure.core.shapes import Json
+from perdure.engines.programs import codex_history
 from perdure.engines.programs.engine import Command, Program, strings
-from perdure.engines.programs.talk import SESSION_LOST, Session, Talk, failure
+from perdure.engines.programs.session import History, Prompt, Session
+from perdure.engines.programs.talk import SESSION_LOST, Talk, failure
 from perdure.models.prices import Tokens
 from perdure.runtime.port import BuiltInRun
 
@@ -54,8 +58,17 @@ class _CodexTalk(Talk):
         self._completed_turn: Json | None = None
         self._answer = ""
         self._model = ""
+        self._path: str | None = None  # of its history
         self._totals: dict[str, object] = {}
         self._steered_from: int | None = None  # `told` as it was before a steering request that is still open
+
+    @staticmethod
+    def holds_calls(options: Json) -> bool:
+        return False
+
+    @staticmethod
+    def history(run: BuiltInRun[Session], prompt: Prompt) -> History | None:
+        return codex_history.history(prompt, set(run.own.logged), run.folder)
 
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
         return ["app-server", *self.options["args"]], {}
@@ -93,6 +106,8 @@ class _CodexTalk(Talk):
             self.run.report(e.FailureHandled("Codex", params["error"]["message"], "retry"))
         elif method == "turn/completed" and is_root:
             self._completed_turn = params["turn"]
+            if (prompt := self.run.own.prompt) and (prompt.has_media or self.run.own.told >= prompt.told):
+                self.run.report(e.EngineNoted({"prompt": None}))  # its history has nothing to add
             self.close_input()
 
     def final_answer(self) -> str:
@@ -109,6 +124,8 @@ class _CodexTalk(Talk):
             # If Codex refused the steering message, it counts as unsent again, and the next turn gets it.
             self.told = self.told if error is None else self._steered_from or 0
             self._steered_from = None
+        elif method == "thread/name/set":
+            await self._start_turn()
         elif error is not None:
             raise failure(_explained(str(error.get("message"))))
         elif method == "initialize":
@@ -116,10 +133,16 @@ class _CodexTalk(Talk):
             self._open_thread()
         elif method.startswith("thread/") and result:
             self.session, self._model = result["thread"]["id"], result.get("model") or ""
-            if not self.is_copy:
-                self.record_session()
-                await self.calls.commit()
-            self._request("turn/start", threadId=self.session, input=list(map(_input_of, await self.take_unsent())))
+            self._path = result["thread"].get("path")
+            if self._path and method == "thread/start":
+                # A name makes Codex store the thread now. So one that is missing after a crash is lost, not unborn.
+                self._request("thread/name/set", threadId=self.session, name=f"Perdure task {self.run.task.id}")
+            else:
+                await self._start_turn()
+
+    async def _start_turn(self) -> None:
+        parts = await self.take_prompt(codex_history.end_of(self._path), self._path)
+        self._request("turn/start", threadId=self.session, input=list(map(_input_of, parts)))
 
     def _open_thread(self) -> None:
         # A resumed thread that is not given these again falls back to a read-only sandbox.
@@ -149,7 +172,7 @@ class _CodexTalk(Talk):
             self._answer = self._answer if questions else item["text"]
         elif kind in _CALL_ITEMS:
             effect, fields = _CALL_ITEMS[kind]
-            self.calls.add(call, kind, {name: item.get(name) for name in fields}, effect)
+            self.add_call(call, kind, self._as_in_doubt({name: item.get(name) for name in fields}), effect)
             if is_over:
                 is_error = item.get("status") in ("failed", "declined")
                 return self.calls.finished(call, _output_of(item), is_error=is_error)
@@ -157,6 +180,15 @@ class _CodexTalk(Talk):
             self.run.check_budget()
             if self._steered_from is None:
                 await self._steer()
+
+    def _as_in_doubt(self, arguments: Json) -> Json:
+        """Codex reports a command inside a call of its shell, but one that was read from its history has no shell."""
+        if doubts := {it.arguments for it in self.run.task.journal.in_doubt()}:
+            with suppress(ValueError, IndexError):
+                bare = {**arguments, "command": shlex.split(arguments.get("command") or "")[2]}
+                if json.dumps(bare, ensure_ascii=False, sort_keys=True) in doubts:
+                    return bare
+        return arguments
 
     async def _steer(self) -> None:
         before = self.told
@@ -194,7 +226,7 @@ class _CodexTalk(Talk):
 
     async def _approved(self, call: str, method: str, shown: Json, params: Json) -> bool:
         is_item = call in self.calls
-        self.calls.add(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALL_ITEMS else Effect.READ)
+        self.add_call(call, kind := method.split("/")[1], shown, Effect.UNSAFE if kind in _CALL_ITEMS else Effect.READ)
         shown = json.loads(self.calls.operation(call).arguments) | shown
         refusal = await self.calls.admit(call, f"Allow this {kind}? {params.get('reason') or ''}".strip(), shown)
         if not is_item and kind not in _CALL_ITEMS:

@@ -1,5 +1,6 @@
 """The engine that Claude Code and Codex share: when to start the program, and what to tell it after a restart."""
 
+import asyncio
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -12,10 +13,17 @@ from perdure.core.notes import latest_calls, resume_note
 from perdure.core.state import State
 from perdure.core.text import one_line
 from perdure.core.transitions import delivering
-from perdure.engines.programs.talk import Session, Talk
+from perdure.engines.programs.session import Session
+from perdure.engines.programs.talk import Talk
 from perdure.runtime.port import BuiltInRun
 
 Command = str | os.PathLike[str] | Sequence[str]
+
+_STOPPED = "You were stopped. Do not count on anything that you had running in the background."
+_UNCHECKED = (
+    "[RESUME] Your history could not be checked. You may have been sent a message twice, and you may have begun calls "
+    "that are listed nowhere. Verify what happened before you repeat an action."
+)
 
 
 class Program:
@@ -30,6 +38,7 @@ class Program:
             "timeout": seconds(timeout, "timeout"),
             "patience": seconds(patience, "patience"),
             "can_fork": False,  # a session cannot be cut back to an earlier event
+            "reports_calls": True,  # so the log may lack some, and no note may count them
             **options,
         }
 
@@ -40,18 +49,43 @@ class Program:
         await run.wait_for_people()
         calls = run.reported_calls()
         calls.cut_off("its program was lost", ended=False)
+        await self._catch_up(run)
         await run.decide(lambda task: _events_before_start(task, run.own))
         if (answer := run.own.answer) is None:
             run.check_budget()
             async with run.supervising():
                 answer = await self._talk(run).converse()
                 calls.drop_unused()
-                run.report(e.EngineNoted({"answer": answer}, position=run.task.journal.total))
+                run.report(
+                    e.EngineNoted({"answer": answer, "prompt": None, "logged": []}, position=run.task.journal.total)
+                )
                 await calls.commit()
         await run.wait_for_people()
         if _has_unread_message(run.task, run.own):
             await run.stop()
         return answer
+
+    async def _catch_up(self, run: BuiltInRun[Session]) -> None:
+        """Learn from the program's own history what came of a prompt whose end the log lacks."""
+        if (prompt := run.own.prompt) is None:
+            return
+        try:
+            history = await asyncio.to_thread(self._talk.history, run, prompt)
+        except OSError:
+            history = None
+        taken_up = {"session": prompt.session, "owner": prompt.owner}
+        is_unconfirmed = run.own.told < prompt.told
+        if history is not None:
+            for call, (tool, arguments) in history.missed.items():
+                run.reported_calls().missed(call, tool, arguments, ended=run.own.has_ended)
+            # With no reply nothing was done, and a file that the provider refused would spoil the session for good.
+            if is_unconfirmed and (history.has_reply or (history.has_prompt and not prompt.has_media)):
+                run.report(e.EngineNoted(taken_up | {"told": prompt.told}))
+        elif not self._talk.holds_calls(run.task.settings.engine_options):
+            # If the session is on another machine, resuming it fails the task, where a new one would act again.
+            run.report(e.NoteAdded("resume", _UNCHECKED))
+            if is_unconfirmed:
+                run.report(e.EngineNoted(taken_up | {"owner": run.task.id}))
 
 
 def strings(given: object, setting: str) -> list[str]:
@@ -62,7 +96,7 @@ def strings(given: object, setting: str) -> list[str]:
 
 def _events_before_start(task: State, session: Session) -> Iterator[e.Event]:
     if session.answer is None and session.told:
-        note = resume_note(task, "You were stopped, and so was all that you had running in the background.")
+        note = resume_note(task, _STOPPED)
         yield e.NoteAdded("resume", "\n".join([note.text, *_missed_by_program(task)]))
     yield from delivering(task, answer_has_ended=session.answer is not None and not _has_unread_message(task, session))
     if session.answer is not None and _has_unread_message(task, session):

@@ -11,10 +11,12 @@ from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, ClassVar
 
+import msgspec
+
 from perdure.core import events as e
 from perdure.core.content import Content
 from perdure.core.conversation import Entry
-from perdure.core.engine_state import EngineState
+from perdure.core.effects import Effect
 from perdure.core.errors import TaskFailed
 from perdure.core.files import File
 from perdure.core.fold import WAS_CANCELLED
@@ -23,6 +25,7 @@ from perdure.core.shapes import Json
 from perdure.core.state import State
 from perdure.core.status import Status
 from perdure.core.transitions import delivering
+from perdure.engines.programs.session import History, Prompt, Session
 from perdure.process.output import Output, ending
 from perdure.process.supervisor import MAX_LINE_BYTES, Process, supervised
 from perdure.runtime.port import BuiltInRun
@@ -36,17 +39,6 @@ SESSION_LOST = " The session is on another machine's disk, or was deleted. Retry
 _WITHHELD_VARIABLES = ("PERDURE_DB", "PERDURE_TOKEN", "CLAUDECODE")
 
 
-class Session(EngineState):
-    """What a task remembers of its program from one of the program's processes to the next."""
-
-    session: str | None = None  # the program's own id for the session
-    owner: str | None = None  # the task that began the session
-    told: int = 0  # how many messages of the conversation the program has received
-    spent: tuple[int, int, float | None] = (0, 0, None)  # input tokens, output tokens and dollars, as in `Usage`
-    cached: int = 0  # those of its input tokens that were read from the cache
-    answer: str | None = None
-
-
 class Talk(ABC):
     """The exchange with one process. A subclass implements one program's protocol."""
 
@@ -58,8 +50,9 @@ class Talk(ABC):
         self.run = run
         self.options = run.task.settings.engine_options
         self.calls = run.reported_calls()
-        # If the program never confirmed a message, its session may not exist and has done nothing: start a new one.
-        self.session: str | None = run.own.session if run.own.told else None
+        # Earlier releases recorded a session before it existed. It is kept if it may have acted in this task.
+        may_have_acted = run.own.owner == run.task.id and not self.holds_calls(self.options)
+        self.session: str | None = run.own.session if run.own.told or may_have_acted else None
         self.told: int = run.own.told
         # A follow-up works on a copy of the session. So does a message with images or PDFs, which stay in a session
         # even if the provider refuses them. The copy takes the session's place only when the model has replied.
@@ -68,6 +61,16 @@ class Talk(ABC):
         self._input_closed_at = math.inf
         self._spawned: set[asyncio.Task[None]] = set()
         self._process: Process
+
+    @staticmethod
+    @abstractmethod
+    def holds_calls(options: Json) -> bool:
+        """Whether the program lets no call begin before the log has it."""
+
+    @staticmethod
+    @abstractmethod
+    def history(run: BuiltInRun[Session], prompt: Prompt) -> History | None:
+        """Read it from the disk. Gives None, or raises OSError, if it is not there."""
 
     @abstractmethod
     async def command(self) -> tuple[list[str], Mapping[str, str]]:
@@ -124,6 +127,7 @@ class Talk(ABC):
             raise TaskFailed(failed.reason, failed.error + f" Its standard error ends: {tail}" * bool(tail)) from None
         finally:
             self.calls.cut_off(f"{self.title} was ended while it ran", ended=True)
+            self.calls.note_if_held({"has_ended": True})
 
     def send(self, message: Json) -> None:
         if self._input_closed_at == math.inf and not self._process.stdin.is_closing():
@@ -137,6 +141,21 @@ class Talk(ABC):
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run work that may have to wait, as for a person, while the program's next messages are still read."""
         self._spawned.add(asyncio.create_task(work))
+
+    def add_call(self, call: str, tool: str, arguments: object, effect: Effect) -> None:
+        is_new = call not in self.calls
+        self.calls.add(call, tool, arguments, effect)
+        if is_new and self.calls.operation(call).call_id != call:  # it took over a call that was left waiting
+            self.run.report(e.EngineNoted({"logged": [*self.run.own.logged, call]}))
+
+    async def take_prompt(self, mark: str, path: str | None = None) -> list[str | File]:
+        """What the process is to be sent first. The log says that it may have been sent by the time this returns."""
+        assert self.session is not None
+        has_media, parts = bool(self._unsent_media()), await self.take_unsent()
+        prompt = Prompt(self.session, self.run.task.id, self.told, has_media, mark, path)
+        self.run.report(e.EngineNoted({"prompt": msgspec.to_builtins(prompt), "logged": [], "has_ended": False}))
+        await self.calls.commit()
+        return parts
 
     async def take_unsent(self) -> list[str | File]:
         """The user messages and notes that the program has not been sent yet. They count as sent from now on."""
@@ -155,14 +174,10 @@ class Talk(ABC):
 
     def confirm_receipt(self) -> None:
         """Record that the program has received every message that it was sent."""
-        if self.is_copy:
-            self.is_copy = False
-            self.record_session()
+        if self.run.own.session != self.session:
+            self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
         if self.run.own.told != self.told:
             self.run.report(e.EngineNoted({"told": self.told}))
-
-    def record_session(self) -> None:
-        self.run.report(e.EngineNoted({"session": self.session, "owner": self.run.task.id}))
 
     def ended_early(self) -> TaskFailed:
         return failure(f"{self.title} ended with no result ({ending(self._process.returncode or 0)}).")

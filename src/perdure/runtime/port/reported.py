@@ -78,8 +78,7 @@ class ReportedCalls:
             return
         if (reply := self._hold.log.store.replies.get(self._hold.state.id)) and not reply.length:
             self.end_stream()  # its reasoning led to this call, and to no text that would end it
-        state, text = self._hold.state, json.dumps(arguments, ensure_ascii=False, sort_keys=True)
-        tool = re.sub(r"[^\w-]", "_", tool, flags=re.ASCII)[:MAX_NAME] or "_"
+        state, (tool, text) = self._hold.state, _as_recorded(tool, arguments)
         name = next(
             (it for it in self._left if (state.operation(it).tool, state.operation(it).arguments) == (tool, text)), None
         )
@@ -89,6 +88,14 @@ class ReportedCalls:
             self._left.remove(name)
         self._calls[call] = name, effect
         self._open.add(call)
+
+    def missed(self, call: str, tool: str, arguments: object, *, ended: bool) -> None:
+        """Record as UNKNOWN a call that an earlier process never reported, and that may have acted."""
+        hold, name = self._hold, self._hold.state.next_operation_id()
+        cause = "its program was lost before it had reported the call"
+        hold.add(e.ToolCallAdded(e.RecordedCall(name, call, *_as_recorded(tool, arguments))))
+        hold.add(e.ToolCallStarted(name, Effect.UNSAFE), e.ToolCallInterrupted(name, cause, ended))
+        hold.add(given_up(hold.state.operation(name), cause))
 
     def started(self, call: str) -> None:
         """For a call that began without asking."""
@@ -159,6 +166,11 @@ class ReportedCalls:
                 hold.add(e.ToolCallInterrupted(operation.id, cause, ended))
             hold.add(given_up(operation, operation.interruption.cause if operation.interruption else cause))
 
+    def note_if_held(self, values: dict[str, Any]) -> None:
+        """For the way out, on which the task may have gone to another worker."""
+        if not self._hold.log.is_lost:
+            self._hold.add(e.EngineNoted(values))
+
     def drop_unused(self) -> None:
         """At the end of an answer, an approval that was not used lapses."""
         for operation in self._hold.state.journal.with_status(Outcome.NOT_STARTED):
@@ -190,3 +202,8 @@ class ReportedCalls:
         settled = hold.state.waits.requests[request.request].settled
         assert settled is not None
         return settled
+
+
+def _as_recorded(tool: str, arguments: object) -> tuple[str, str]:
+    name = re.sub(r"[^\w-]", "_", tool, flags=re.ASCII)[:MAX_NAME] or "_"
+    return name, json.dumps(arguments, ensure_ascii=False, sort_keys=True)
