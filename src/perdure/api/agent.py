@@ -12,7 +12,7 @@ from perdure.core.durations import Duration, seconds
 from perdure.core.errors import ConfigError
 from perdure.core.messages import Thinking
 from perdure.core.settings import MAX_BATCH_S, Mode, RecoveryPolicy, Settings
-from perdure.engines import PydanticAI
+from perdure.engines.frameworks.guarded import Framework
 from perdure.engines.function import Function, TaskContext
 from perdure.engines.orchestrator import Orchestrator
 from perdure.engines.orchestrator.offer import RESERVED
@@ -71,7 +71,7 @@ class Agent:
         reserved = RESERVED | {word for word, is_on in (("sleep", sleep), ("delegate", others)) if is_on}
         functions, toolsets = _split_tools(name, tools, reserved)
         models, driver = (_as_model(model, "model"), _as_model(fallback_model, "fallback_model")), _as_engine(engine)
-        if isinstance(driver, Program | PydanticAI) and (any(models) or functions or toolsets or others or sleep):
+        if isinstance(driver, Program | Framework) and (any(models) or functions or toolsets or others or sleep):
             raise ConfigError(f"Agent {name} runs {driver.name}, which has its own model and tools. Give it none.")
         folder = folder or ("." if isinstance(driver, Program) else None)
         if not (isinstance(instructions, str) or callable(instructions)) or inspect.iscoroutinefunction(instructions):

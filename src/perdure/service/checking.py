@@ -21,7 +21,7 @@ from perdure.core.errors import ConfigError, PerdureError, TaskFailed
 from perdure.core.messages import ModelRequest, UserMessage
 from perdure.core.settings import Settings
 from perdure.core.text import tokens_in
-from perdure.engines import PydanticAI
+from perdure.engines.frameworks.guarded import Framework
 from perdure.engines.orchestrator import Orchestrator
 from perdure.engines.programs.engine import Program
 from perdure.models.protocol import Model, ModelError
@@ -188,8 +188,8 @@ def _other_engine(agent: Definition, settings: Settings, found: Finding) -> None
             )
         found["detail"] = f"Its program is {path}."
         found["unchecked"].append("The program's login, model and tools, since it was not started.")
-    elif isinstance(agent.engine, PydanticAI):
-        found["unchecked"].append("Its model and tools, which are Pydantic AI's own.")
+    elif isinstance(agent.engine, Framework):
+        found["unchecked"].append(f"Its model and tools, which are {agent.engine.title}'s own.")
     else:
         found["unchecked"].append("The engine's code, since it was not run.")
 

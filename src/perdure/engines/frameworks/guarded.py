@@ -19,6 +19,7 @@ class Framework:
     own run. `from_context` gives more of those for each task, such as the object that its tools are handed."""
 
     name: ClassVar[str]
+    title: ClassVar[str] = "the framework"  # as messages name it
     state: ClassVar[type[Any]] = History
 
     def __init__(self, tools: ToolOptions | None, from_context: FromContext | None, options: Mapping[str, Any]) -> None:
@@ -55,7 +56,8 @@ def guarded(name: str, parameters: Json, attempt: Callable[[], Awaitable[object]
     """
     # The framework's own timeouts apply. A sync tool's thread cannot be stopped, so only a read may be abandoned.
     chosen = {"timeout": "24h", **options}
-    reconciler, schema = chosen.pop("reconcile", None), {"properties": {name: {} for name in parameters}}
+    reconciler = chosen.pop("reconcile", None)
+    schema: Json = {"properties": {each: {} for each in parameters}}
     tool = Tool.from_schema(name, "", schema, lambda *_: attempt(), stoppable=chosen.get("effect") == "read", **chosen)
     if reconciler is not None:
         tool.reconcile(reconciler)

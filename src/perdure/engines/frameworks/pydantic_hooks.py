@@ -26,6 +26,7 @@ from perdure.core.errors import ConfigError, TaskFailed
 from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.frameworks.history import History
+from perdure.engines.frameworks.providers import budgeted
 from perdure.engines.frameworks.pydantic_files import Files, without_bytes
 from perdure.engines.frameworks.pydantic_streams import Streamed, can_stream
 from perdure.engines.replayed import as_result
@@ -258,12 +259,9 @@ def _model_error(error: exceptions.ModelAPIError) -> ModelError:
 
 
 def _usage(run: BuiltInRun[History], reply: ModelResponse) -> Usage:
-    if reply.usage.unmeasured_requests and run.task.settings.max_total_tokens is not None:
-        raise TaskFailed("budget", f"The task has max_total_tokens, but {reply.model_name} reports no usage.")
-    cost = None
+    cost, used = None, reply.usage
     with suppress(LookupError, AssertionError, ValueError):
         cost = float(reply.cost().total_price)
-    if cost is None and run.task.settings.max_cost_usd is not None:
-        raise TaskFailed("budget", f"The task has max_cost_usd, but the price of {reply.model_name} is unknown.")
-    used = reply.usage
-    return Usage(used.input_tokens, used.output_tokens, cost, used.cache_read_tokens, used.cache_write_tokens)
+    usage = Usage(used.input_tokens, used.output_tokens, cost, used.cache_read_tokens, used.cache_write_tokens)
+    budgeted(run.task, str(reply.model_name), None if used.unmeasured_requests else usage)
+    return usage

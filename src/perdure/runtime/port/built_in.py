@@ -191,7 +191,9 @@ class BuiltInRun(Run[S]):
 
         return self._call(tool, arguments, None, read)
 
-    def refused_call(self, tool: Tool, arguments: Mapping[str, Any], why: str) -> Coroutine[Any, Any, Content]:
+    def refused_call(
+        self, tool: Tool, arguments: Mapping[str, Any], why: str, *, key: str | None = None
+    ) -> Coroutine[Any, Any, Content]:
         """The same step as `call`, but it fails without running. A call that older code has begun takes its course."""
 
         async def work(name: str) -> None:
@@ -199,7 +201,7 @@ class BuiltInRun(Run[S]):
                 return self.refuse(name, why)
             await invocation.perform(self._hold, name, tool, tool.validate(operation.arguments), commits=False)
 
-        return self._step(tool.name, arguments, None, work, lambda content: content)
+        return self._step(tool.name, arguments, key, work, lambda content: content)
 
     async def save(self, **fields: Any) -> None:
         await super().save(**fields)
@@ -220,11 +222,17 @@ class BuiltInRun(Run[S]):
         return self._patches[key]
 
     def own_model(
-        self, model: str, label: object, ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]]
+        self,
+        model: str,
+        label: object,
+        ask: Callable[[], Coroutine[Any, Any, tuple[str, Usage, str]]],
+        *,
+        key: str | None = None,
     ) -> Coroutine[Any, Any, str]:
         """A request that a framework makes itself. `ask` gives the reply's text, its usage, and a record to replay.
 
         It raises ModelError. Quick retries are the framework's own, and an outage is waited out here.
+        The step raises TaskFailed, so take it `uncatchably` where a user's code could hide that.
         """
 
         async def attempt() -> tuple[str, Usage, str]:
@@ -244,7 +252,7 @@ class BuiltInRun(Run[S]):
                 e.ModelReplied(text, usage=usage), e.ToolCallFinished(operation, e.Outcome.SUCCEEDED, Content(record))
             )
 
-        return self._step("model", label, None, work, lambda content: content.text)
+        return self._step("model", label, key, work, lambda content: content.text)
 
     # A program that runs its own tools
 
