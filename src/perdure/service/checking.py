@@ -189,6 +189,7 @@ def _other_engine(agent: Definition, settings: Settings, found: Finding) -> None
         found["detail"] = f"Its program is {path}."
         found["unchecked"].append("The program's login, model and tools, since it was not started.")
     elif isinstance(agent.engine, Framework):
+        agent.engine.check()
         found["unchecked"].append(f"Its model and tools, which are {agent.engine.title}'s own.")
     else:
         found["unchecked"].append("The engine's code, since it was not run.")

@@ -12,6 +12,7 @@ from perdure.core import checks
 from perdure.core.errors import ConfigError
 from perdure.core.settings import Mode, Settings
 from perdure.engines import ClaudeCode, Codex
+from perdure.engines.frameworks.guarded import Framework
 from perdure.engines.orchestrator import Orchestrator
 from perdure.models.names import restored
 from perdure.models.protocol import Model
@@ -125,6 +126,9 @@ class Definition:
     def check_keys(self) -> None:
         for model in self._family_models():
             model.check()
+        for each in self.family():
+            if isinstance(each.engine, Framework):
+                each.engine.check()
 
     async def close(self) -> None:
         for part in (self.model, self.fallback, *self._restored.values(), *self.toolsets.values()):

@@ -32,6 +32,9 @@ class Framework:
     def options(self) -> dict[str, Any]:
         return {}
 
+    def check(self) -> None:
+        """Raises ConfigError for what could still have changed after the engine was made. A runtime calls this."""
+
     def _run_options(self, run: BuiltInRun[Any]) -> dict[str, Any]:
         made = self._from_context(copy.deepcopy(run.task.context)) if self._from_context else {}
         if not isinstance(made, Mapping):

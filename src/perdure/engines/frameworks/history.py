@@ -18,18 +18,26 @@ class History(EngineState):
     # What was said just before a round and was no prompt of this engine, as in a task that was cancelled in the queue.
     skipped: dict[int, list[tuple[bool, Content]]] = {}  # each with whether it is a reply
     read: int = 0  # how many of the user's messages are in a prompt or in `skipped`
+    outputs: dict[str, Any] = {}  # what this round's calls gave besides their results, by their keys
 
     def noting(self, messages: Any) -> e.EngineNoted:
         """The event that records this round's messages."""
         return e.EngineNoted({f"messages {self.round}": messages})
 
+    def noting_outputs(self, key: str, outputs: Any) -> e.EngineNoted:
+        return e.EngineNoted({f"outputs {key}": outputs})
+
     def _apply(self, event: e.Event, task: State) -> None:
         if isinstance(event, e.EngineNoted):
-            self.messages |= {int(name.removeprefix("messages ")): said for name, said in event.values.items()}
+            for name, value in event.values.items():
+                if name.startswith("outputs "):
+                    self.outputs[name.removeprefix("outputs ")] = value
+                else:
+                    self.messages[int(name.removeprefix("messages "))] = value
         elif isinstance(event, e.MessagesRead) and event.begins_round:
             if task.steps.prompt is not None and self.round not in self.messages:
                 self.unfinished[self.round] = task.steps.prompt, _calls_made(task)
-            self.round += 1
+            self.round, self.outputs = self.round + 1, {}
             if self.read < task.steps.read:
                 self.skipped[self.round] = _said_since(task, self.read)
             self.read = event.count

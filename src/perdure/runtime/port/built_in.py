@@ -221,6 +221,10 @@ class BuiltInRun(Run[S]):
                 await self._step("patched", {"name": name}, key, work, value_of)
         return self._patches[key]
 
+    def void_stream(self) -> None:
+        """Take back the text that has been shown of a reply, before it is asked for again."""
+        self._hold.log.end_stream()
+
     def own_model(
         self,
         model: str,
