@@ -129,6 +129,13 @@ async def test_a_reply_that_a_hook_turned_down_is_not_asked_for_again(sqlite, ch
     assert calls(task) == [("charge", "SUCCEEDED"), ("confirm", "SUCCEEDED")]
 
 
+async def test_a_replay_that_passes_over_a_call_fails_before_the_model_can_ask_for_it_again(sqlite, charge, ledger):
+    tool = pydantic_ai.Tool(charge, prepare=lambda ctx, definition: None if ledger else definition)
+    script = Script(Call("charge"), Call("confirm"), "done")
+    task = await approved(lambda: wrapped(script, tool, CONFIRM), sqlite)
+    assert "a call of charge that it had made" in task["error"] and len(script.asked) == 2
+
+
 # An agent inside a tool
 
 
@@ -228,7 +235,7 @@ async def test_limits_hold_over_waits_and_count_an_inner_agent(sqlite, options, 
 # Work that ends later
 
 
-@pytest.mark.parametrize("metadata", [None, {"signal": "export:7", "timeout": "2d"}])
+@pytest.mark.parametrize("metadata", [{"timeout": "2d"}, {"signal": "export:7"}])
 def test_a_deferred_call_starts_once_and_waits_for_a_signal(ledger, metadata):
     def export() -> str:
         ledger.append("started")
@@ -238,10 +245,25 @@ def test_a_deferred_call_starts_once_and_waits_for_a_signal(ledger, metadata):
         task = runtime.submit("a", "go")
         runtime.idle()
         shown = task.show()
-        name = metadata["signal"] if metadata else f"{task.id}:{shown['operations'][-1]['id']}"
+        name = metadata.get("signal", f"{task.id}:{shown['operations'][-1]['id']}")
         assert shown["waits_for"] == {"kind": "signal", "name": name}
         runtime.signal(name, "all exported")
         assert (task.result(), ledger) == ("done", ["started"]) and "all exported" in script.asked[-1]
+
+
+@pytest.mark.parametrize("by", ["signal", "person"])
+async def test_a_deferred_call_that_names_no_signal_is_in_the_inbox_too(sqlite, ledger, by):
+    def export() -> str:
+        ledger.append("started")
+        raise CallDeferred
+
+    async with Runtime([wrapped(script := Script(Call("export"), "done"), export)], db=sqlite) as runtime:
+        [request] = (await (task := await runtime.submit("a", "go")).wait())["requests"]
+        if by == "signal":
+            await runtime.signal(f"{task.id}:{request['operation']}", "all exported")
+        else:
+            await task.resolve(happened=True, note="all exported")
+        assert (await task.result(), ledger) == ("done", ["started"]) and "all exported" in script.asked[-1]
 
 
 def test_deferred_work_is_not_started_again_on_a_hook_s_word(ledger):

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -45,6 +46,12 @@ class PydanticAI(Framework):
             raise missing_extra("A Pydantic AI agent", "pydantic-ai", "pydantic-ai-slim")
         from pydantic_ai.agent import AbstractAgent
 
+        try:
+            import_module("perdure.engines.frameworks.pydantic_runs")
+        except ImportError as error:
+            raise ConfigError(
+                f"This version of Pydantic AI lacks a hook that Perdure needs ({error}). Install pydantic-ai-slim 2.84."
+            ) from error
         super().__init__(tools, from_context, options)
         self._agent = agent
         self._inner: list[Any] = list(agents) if isinstance(agents, list | tuple) else [agents]

@@ -9,11 +9,14 @@ from typing import Any
 import pydantic_core
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities._pending_messages import PendingMessageDrainCapability
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse
 from pydantic_ai.usage import RunUsage
 
 from perdure.core.content import Content
+from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError, TaskFailed
+from perdure.core.events import Outcome
 from perdure.core.messages import Usage
 from perdure.core.shapes import Json
 from perdure.engines.frameworks.guarded import ToolOptions
@@ -74,6 +77,7 @@ class Journaled(AbstractCapability[Any]):
         self._call_ids: list[str] = []  # those of the latest reply
         self._offered: set[str] = set()
         self._claimed: set[str] = set()
+        self._is_live = False  # it has come past the replies that the log has
 
     def get_instructions(self) -> str | None:
         return None if self._outer else self._run.instructions or None
@@ -92,6 +96,7 @@ class Journaled(AbstractCapability[Any]):
             if was_asked:  # an outage has passed while other calls ran, but the library takes one request to a step
                 await self._run.stop()
             was_asked = True
+            await self._check_none_skipped()
             try:
                 reply = await handler(request_context)
             except exceptions.ModelRetry as retry:  # a hook has turned the reply down, and a replay must do the same
@@ -114,6 +119,8 @@ class Journaled(AbstractCapability[Any]):
         record = await self._run.uncatchably(
             self._steps.own_model(name, {"turn": ctx.run_step}, ask, key=self._in_log(key))
         )
+        if not was_asked:  # the library delivers enqueued messages inside the request
+            await PendingMessageDrainCapability().before_model_request(ctx, request_context)
         if record.startswith(_WANTS_RETRY):
             raise exceptions.ModelRetry(record.removeprefix(_WANTS_RETRY))
         [reply] = fresh or ModelMessagesTypeAdapter.validate_json(record)
@@ -198,7 +205,10 @@ class Journaled(AbstractCapability[Any]):
                 with within(inside):
                     return await execute()
             except exceptions.CallDeferred as deferred:
-                return wait_for(deferred, ours)
+                # A program that names no signal may send none, so a person can give the result too, from the start.
+                if not (deferred.metadata or {}).keys() & {"signal", "timeout"} and not tool.effect.is_repeatable:
+                    tool.on_unknown, outputs.note["asks"] = "ask", ours.operation_id
+                return wait_for(deferred, ours, is_due=bool(outputs.note.get("asks")))
             except Exception as error:
                 if (said := _as_failure(error, tool, bool(inner_acts(run.task, key)))) is None:
                     raise
@@ -210,6 +220,8 @@ class Journaled(AbstractCapability[Any]):
         # Only the same operation replays the calls inside it, so a person is asked now, and not at the model's repeat.
         if inner_acts(run.task, key):
             options = {"on_unknown": "ask", **options}
+        if run.own.outputs.get(key, {}).get("asks"):
+            options = {**options, "on_unknown": "ask"}
         await self._check_names()
         tool = tool_for(name, properties, values, attempt, options)
         if self._rules.own.may_wait(name) or self._rules.inner.may_wait(name):
@@ -226,6 +238,8 @@ class Journaled(AbstractCapability[Any]):
                 outputs.replay(note)
         except TaskFailed as failure:
             await run.stop(failure)
+        if "asks" in note and (settled := run.task.operation(note["asks"])).status is Outcome.SUCCEEDED:
+            result = settled.output or result  # a signal that settles an unknown outcome leaves the step's as it was
         if isinstance(result, Content):
             return result, note
         if str(result) == _WANTS_APPROVAL:
@@ -247,6 +261,22 @@ class Journaled(AbstractCapability[Any]):
                 check_names(rules.tools, {*self._offered, *hidden, *rules.inner.tools})
         except ConfigError as error:
             await self._run.stop(TaskFailed("runtime_error", str(error)))
+
+    async def _check_none_skipped(self) -> None:
+        """A model that is not told of a call that was made would ask for it again."""
+        task = self._run.task
+        for step in () if self._is_live else task.steps.recorded:
+            key, call = step.key or "", task.operation(step.operation)
+            is_ours = key.startswith(self._prefix) and "/" not in key.removeprefix(self._prefix)
+            what, _, count = key.rpartition(" ")
+            has_acted = call.effect is Effect.UNSAFE and not (step.is_void or step.is_optional)
+            if key and is_ours and has_acted and self._counts[what] < int(count):
+                why = (
+                    f"The agent has passed over {call.id}, a call of {call.tool} that it had made. Its tools or "
+                    "validators have changed, or depend on the time or on chance. Mend that, and retry the task."
+                )
+                await self._run.stop(TaskFailed("runtime_error", why))
+        self._is_live = True
 
     def _key(self, ctx: RunContext[Any], what: str) -> str:
         """A call that asks for approval comes a second time, so the key counts."""

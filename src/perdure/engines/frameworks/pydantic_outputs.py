@@ -82,7 +82,13 @@ class Outputs:
         for each in list(self.ctx.pending_messages or ()):
             if each.enqueue_id not in self._queued and each.enqueue_id not in self.claimed:
                 self.claimed.add(each.enqueue_id)
-                pending = [dumped(each.messages), each.priority, each.enqueue_id, each.placement, each._tool_call]
+                pending = [
+                    dumped(each.messages),
+                    each.priority,
+                    each.enqueue_id,
+                    each.placement,
+                    getattr(each, "_tool_call", None),
+                ]
                 self.note.setdefault("enqueued", []).append(pending)
         for name, holder in self._holders().items():
             before, after = self._before[name], fields.digests(holder)

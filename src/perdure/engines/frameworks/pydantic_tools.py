@@ -125,10 +125,13 @@ def values_of(properties: Json, written: Json, validated: Json) -> Json:
     return written | (fields if is_flattened and fields.keys() <= properties.keys() else validated)
 
 
-def wait_for(deferred: exceptions.CallDeferred, ctx: ToolContext) -> WaitFor:
-    """A call's id is no name for a signal: some providers give the same one to many calls."""
+def wait_for(deferred: exceptions.CallDeferred, ctx: ToolContext, *, is_due: bool) -> WaitFor:
+    """A call's id is no name for a signal: some providers give the same one to many calls.
+
+    A wait that `is_due` leaves its call UNKNOWN at once, and the signal settles that whenever it comes.
+    """
     said = deferred.metadata or {}
-    return WaitFor(said.get("signal") or f"{ctx.task_id}:{ctx.operation_id}", said.get("timeout"))
+    return WaitFor(said.get("signal") or f"{ctx.task_id}:{ctx.operation_id}", 0.001 if is_due else said.get("timeout"))
 
 
 def _copied(values: Json) -> Json:
