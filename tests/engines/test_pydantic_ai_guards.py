@@ -22,6 +22,7 @@ from perdure.engines import PydanticAI
 from perdure.testing import Call, SimulatedRuntime, drill
 
 from support.model_server import KEY, Events, Refuses, delta
+from support.programs import eventually
 from support.running import at_rest, of_type, run
 from support.viewer import Viewer
 
@@ -166,6 +167,28 @@ async def test_an_unsafe_tool_is_entered_again_only_on_a_person_s_word_and_keeps
     async with Runtime([agent], db=sqlite) as runtime:
         await (task := runtime.task(shown["id"])).resolve(happened=False)
         assert (await task.result(), ledger) == ("done", [7])
+
+
+@pytest.mark.parametrize("control", ["pause", "cancel"])
+async def test_a_pause_lets_an_unsafe_tool_s_agent_finish_and_a_cancel_does_not(sqlite, charge, ledger, control):
+    async def think() -> None:
+        ledger.append("thinking")
+        await go_on.wait()
+
+    def is_heard():
+        return any(hold.must_stop() for hold in runtime._node.workers[0]._holds)
+
+    go_on, outer = asyncio.Event(), Script(Call("billing"), "done")
+    inner = pydantic_ai.Agent(Script(Call("think"), Call("charge"), "billed"), tools=[think, charge])
+    async with Runtime([wrapped(outer, delegating_to(inner))], db=sqlite) as runtime:
+        task = await runtime.submit("a", "go")
+        await eventually(lambda: ledger)
+        stopping = asyncio.create_task(getattr(task, control)())
+        await eventually(is_heard)
+        go_on.set(), await stopping
+        shown = await task.wait()
+    expected = ("PAUSED", "SUCCEEDED", [7]) if control == "pause" else ("CANCELLED", "UNKNOWN", [])
+    assert (shown["status"], calls(shown)[0][1], ledger[1:]) == expected and len(outer.asked) == 1
 
 
 async def test_a_tool_that_fails_after_its_agent_has_acted_is_unknown(sqlite, charge):

@@ -55,13 +55,14 @@ class Shared:
 class Activity:
     """Use it with `async with`. Inside, Stopped makes it idle until the worker cancels it."""
 
-    __slots__ = ("_token", "hold", "inner", "is_idle", "operation", "outer", "task", "wait")
+    __slots__ = ("_token", "hold", "inner", "is_idle", "operation", "outer", "shelters", "task", "wait")
 
     def __init__(self, hold: "Hold", operation: str | None = None) -> None:
         self.hold = hold
         self.operation = operation
         self.outer = hold.current_activity() if hold.activities else None  # a tool may take steps of its own
         self.inner = 0  # while it has any, it is only as busy as they are
+        self.shelters: bool = self.outer is not None and self.outer.shelters  # see `Hold.stop_rule`
         self.is_idle = False
         self.wait: Wait | None = None
 
@@ -138,6 +139,15 @@ class Hold:
             return True
         return self.log.is_lost or self.is_overdue
 
+    def stop_rule(self) -> Callable[[], bool]:
+        """`must_stop`, for the work that asks. A pause or a leaving worker lets a running call finish, so it does not
+        stop the steps inside a call that shelters them."""
+        activity = self.current_activity()
+        return self._must_stop_inside if activity is not None and activity.shelters else self.must_stop
+
+    def _must_stop_inside(self) -> bool:
+        return self.must_abort() or self.failure is not None or self.is_unwinding or self.state.status not in WORKING
+
     def halt(self, failure: BaseException | None = None) -> None:
         """End the engine's run as soon as nothing of it is busy. The first failure is the one that counts."""
         self.is_halted, self.failure = True, self.failure or failure
@@ -201,8 +211,10 @@ class Hold:
     async def decide(self, decide: Decide) -> None:
         """Store a decision, unless a stop was recorded first: then raise Stopped."""
 
+        must_stop = self.stop_rule()
+
         def unless_stopped(state: State) -> Iterable[Event | Rider]:
-            if self.must_stop():
+            if must_stop():
                 raise Stopped
             return decide(state)
 
@@ -226,7 +238,7 @@ class Hold:
                 await self.until(is_over, timeout_s=wait.until and max(wait.until - self.now(), 0.001))
         finally:
             activity.is_idle, activity.wait = False, None
-        if self.must_stop():
+        if self.stop_rule()():
             raise Stopped
 
     async def idle_for_good(self) -> NoReturn:
@@ -239,11 +251,11 @@ class Hold:
         """Do work that may be dropped at any point, as it is when the task must stop."""
         if self.log.pending:
             await self.log.commit()
-        if self.must_stop():
+        if (must_stop := self.stop_rule())():
             raise Stopped
 
         def check() -> None:
-            if self.must_stop() and not stop.expired():
+            if must_stop() and not stop.expired():
                 stop.reschedule(0)
 
         try:

@@ -200,6 +200,8 @@ class Journaled(AbstractCapability[Any]):
             settings = run.task.settings
             is_strict = bool(self._rules.inner.tools or settings.max_total_tokens or settings.max_cost_usd)
             attempts.append(inside := Inside(key, tool.effect, ctx.usage, self._guard, is_strict))
+            if not tool.effect.is_repeatable:
+                run.shelter()
             outputs.begin()
             try:
                 with within(inside):

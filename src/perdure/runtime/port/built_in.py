@@ -221,6 +221,11 @@ class BuiltInRun(Run[S]):
                 await self._step("patched", {"name": name}, key, work, value_of)
         return self._patches[key]
 
+    def shelter(self) -> None:
+        """For an unsafe tool to call: a pause lets the steps that it takes go on, since it could not be run again."""
+        if (activity := self._hold.current_activity()) is not None:
+            activity.shelters = True
+
     def void_stream(self) -> None:
         """Take back the text that has been shown of a reply, before it is asked for again."""
         self._hold.log.end_stream()

@@ -51,7 +51,7 @@ class Order:
             if end is not None and (self._pauses or next(iter(self._queue)) != end):
                 turn = self._queue[end] = asyncio.get_running_loop().create_future()
                 self._advance()
-                await self._hold.until(self._hold.must_stop, turn)
+                await self._hold.until(self._hold.stop_rule(), turn)
                 if not turn.done():
                     raise Stopped
 

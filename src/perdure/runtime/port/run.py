@@ -262,7 +262,7 @@ class Run(Generic[S]):
         """Take an operation for each call now. Awaiting does `work`, unless the log has their results already."""
         hold, names = self._hold, None
         texts = [(tool, as_json(arguments, f"The arguments of {tool}")) for tool, arguments in calls]
-        if hold.must_stop() and not self._is_over:
+        if hold.stop_rule()() and not self._is_over:
             hold.halt()  # for good, or a later step could take this one's place in the order
         elif not self._is_over:
             try:
