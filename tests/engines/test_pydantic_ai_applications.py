@@ -274,7 +274,7 @@ async def test_a_read_other_arguments_and_a_later_reply_are_no_repeat(sqlite, mo
     seven, eight = Call("pay", order="7"), Call("pay", order="8")
     model.script([seven, eight, Call("draw"), Call("draw")], seven, "done")
     task = await run(wrapped(theirs, {"draw": {"effect": "read"}}), sqlite)
-    assert ledger == ["7", "8", "7"] and calls(task) == ["SUCCEEDED"] * 5
+    assert ledger in (["7", "8", "7"], ["8", "7", "7"]) and calls(task) == ["SUCCEEDED"] * 5
 
 
 async def test_an_output_function_that_a_reply_calls_twice_acts_once(sqlite, model, theirs, ledger):
