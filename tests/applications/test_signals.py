@@ -170,3 +170,17 @@ def test_waits_for_signals_overlap():
         task = runtime.submit("a", "go")
         runtime.idle(), runtime.signal("withdrawn", "by phone")
         assert task.result(timeout=10) == "by phone"
+
+
+def test_a_late_value_reaches_code_that_is_still_waiting_for_a_person_s_verdict():
+    transfer = bank(started := [], on_unknown="ask")
+
+    async def pay(ctx):
+        return await ctx.call(transfer, order="7", patience="1h")
+
+    with SimulatedRuntime([agent := Agent("a", engine=pay, tools=[transfer])]) as runtime:
+        task = runtime.submit(agent, "go")
+        runtime.skip("2h")
+        assert [it["kind"] for it in runtime.inbox()] == ["unknown_outcome"]
+        runtime.signal("bank:7", "paid")
+        assert (task.result(timeout=30), started) == ("paid", ["7"])

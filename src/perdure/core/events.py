@@ -342,6 +342,7 @@ class ToolCallFinished(Event, tag="tool_call_finished"):
     outcome: Outcome
     output: Content
     late: bool = False  # the real result of a call that had been given up as UNKNOWN
+    awaited: bool = False  # late, but its engine was still waiting for a person's verdict, and so gets it
     same_as: str | None = None  # not run: answered from this earlier operation
     reconciled: bool = False  # not run again: its hook found this result
 

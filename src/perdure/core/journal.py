@@ -201,6 +201,8 @@ class Journal(Struct, omit_defaults=True):
             return self.finish(event)
         operation.output, operation.interruption, operation.finished_at = event.output, None, at
         self._set(operation, event.outcome)
+        if event.awaited:
+            operation.told = event
         # The engine still believes it UNKNOWN, so a success stays in doubt until a repeat is answered from it.
         if event.outcome is Outcome.FAILED:
             _discard(self.doubts, operation.id)

@@ -85,9 +85,12 @@ def still_running(operation: str) -> Refused:
 def learning(state: State, is_held: bool, result: e.ToolCallFinished) -> Iterator[Event]:
     """Record the real result of a call that may have been given up as UNKNOWN, and settle the requests about it."""
     name = result.operation
-    yield e.ToolCallFinished(name, result.outcome, result.output, late=state.operation(name).status is Outcome.UNKNOWN)
+    asked = [each.opened for each in state.waits.unanswered() if each.opened.about == name]
+    is_late = state.operation(name).status is Outcome.UNKNOWN
+    is_awaited = is_late and any(each.operation == name for each in asked)
+    yield e.ToolCallFinished(name, result.outcome, result.output, late=is_late, awaited=is_awaited)
     decision: Decision = "happened" if result.outcome is Outcome.SUCCEEDED else "not_happened"
-    for request in [each.opened.request for each in state.waits.unanswered() if each.opened.about == name]:
+    for request in [each.request for each in asked]:
         yield from settled(state, is_held, e.RequestSettled(request, decision, by=LATE_RESULT))
     yield from waking(state)
 
