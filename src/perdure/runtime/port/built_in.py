@@ -21,6 +21,7 @@ from perdure.runtime.calls.actions import Action
 from perdure.runtime.hold import Activity, Hold
 from perdure.runtime.log.task_log import Stopped
 from perdure.runtime.output import OutputType
+from perdure.runtime.port.order import Order
 from perdure.runtime.port.replay import diverged
 from perdure.runtime.port.reported import ReportedCalls
 from perdure.runtime.port.run import Result, Run, S, T
@@ -202,6 +203,13 @@ class BuiltInRun(Run[S]):
             await invocation.perform(self._hold, name, tool, tool.validate(operation.arguments), commits=False)
 
         return self._step(tool.name, arguments, key, work, lambda content: content)
+
+    def replay_in_any_order(self) -> None:
+        """For code that goes on from checkpoints of its own: no result waits for a step that it will not take again.
+
+        Call this before the first step, and give every step a key.
+        """
+        self._replay().order = Order(self._hold, ())
 
     async def save(self, **fields: Any) -> None:
         await super().save(**fields)
