@@ -1,0 +1,137 @@
+"""A graph's work on one prompt: from its input or its latest checkpoint, through its interrupts, to its answer."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
+from langgraph.channels import AnyValue
+from langgraph.errors import is_invalid_resume
+from langgraph.types import Command
+
+from perdure.core import events as e
+from perdure.core.content import Content
+from perdure.core.errors import TaskFailed
+from perdure.engines.frameworks.guarded import ToolOptions
+from perdure.engines.frameworks.langgraph_checks import check_options
+from perdure.engines.frameworks.langgraph_files import without_bytes
+from perdure.engines.frameworks.langgraph_questions import AGAIN, answer_to, as_asked
+from perdure.engines.frameworks.langgraph_saver import COUNTS_OF_A_RUN, Saver
+from perdure.engines.frameworks.langgraph_scope import Scope, current, within
+from perdure.engines.frameworks.langgraph_state import GraphState
+from perdure.engines.replayed import as_result
+from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun, asking_for
+
+_NO_RESULT = "The work was stopped before this call's result was read. The next message says what is known of it."
+_STRUCTURED = "structured_response"
+
+
+async def run_graph(
+    run: BuiltInRun[GraphState], graph: Any, tools: ToolOptions, names: Set[str], options: Mapping[str, Any]
+) -> Any:
+    check_options(options)
+    run.replay_in_any_order()
+    scope = Scope(run, tools, names, options.get("context"))
+    current.set(scope)  # the engine has a task of its own, and so a context of its own
+    within.set(None)
+    try:
+        result = await _Round(scope, graph, options).result()
+    except Exception as error:
+        for cause, failure in scope.failures:
+            if cause is error:
+                raise failure from None
+        raise
+    run.report(e.EngineNoted({"finished": True}))
+    return result
+
+
+class _Round:
+    def __init__(self, scope: Scope, graph: Any, options: Mapping[str, Any]) -> None:
+        self._scope, self._run, self._options = scope, scope.run, options
+        config = options.get("config", {})
+        known = {"thread_id": scope.run.task.thread, **config.get("configurable", {})}
+        self._config = {**config, "configurable": known}
+        counts = {name: AnyValue(object, name) for name in COUNTS_OF_A_RUN if name in graph.channels}
+        saver = Saver(scope, str(known["thread_id"]))
+        self._graph = graph.copy({"checkpointer": saver, "channels": graph.channels | counts})
+        self._output = None if _has_own_type(graph) else scope.run.output
+        self._misfits = Counter[str]()
+
+    async def result(self) -> Any:
+        run, given = self._run, None
+        before = await self._graph.aget_state(self._config) if run.own.given else None
+        if run.own.given != run.own.round:
+            old = convert_to_messages(before.values.get("messages", ())) if before else []
+            given = {**self._options.get("input", {}), "messages": list(self._new_messages(old))}
+        elif before is not None:  # nodes that wait for an answer are not run before it has come
+            waiting = [task for task in before.tasks if task.error is None and task.result in (None, {})]
+            given = await self._answered([it for task in waiting for it in task.interrupts])
+        while True:
+            values = await self._finished(given)
+            if values.get(_STRUCTURED) is not None:
+                return as_result(values[_STRUCTURED])
+            text = str(convert_to_messages(values["messages"][-1:])[0].text) if values.get("messages") else ""
+            try:
+                return self._output.answer_as_json(text) if self._output else text
+            except BadOutput as error:
+                if run.own.inputs >= ATTEMPTS * (1 + run.task.lifecycle.retries):
+                    raise TaskFailed("bad_output", f"The model's answer did not fit its type: {error}.") from None
+                given = {"messages": [HumanMessage(error.correction)]}
+
+    async def _finished(self, given: Any) -> dict[str, Any]:
+        while True:
+            self._scope.claimed.clear()
+            self._scope.raised.clear()
+            try:
+                output = await self._graph.ainvoke(
+                    given, self._config, context=self._options.get("context"), durability="sync", version="v2"
+                )
+            except Exception as error:
+                if not (is_invalid_resume(error) and isinstance(given, Command) and given.resume):
+                    raise
+                self._misfits.update(list(given.resume))
+                given = None
+            else:
+                if (given := await self._answered(output.interrupts)) is None:
+                    return dict(output.value if isinstance(output.value, Mapping) else vars(output.value))
+
+    async def _answered(self, interrupts: Sequence[Any]) -> Command[Any] | None:
+        def answer(it: Any) -> Any:
+            misfits = self._misfits[it.id]
+            return answer_to(self._scope, as_asked(it), f"ask {it.id} {misfits}", AGAIN if misfits else "")
+
+        answers = await asyncio.gather(*map(answer, interrupts))
+        return Command(resume={it.id: each for it, each in zip(interrupts, answers, strict=True)}) if answers else None
+
+    def _new_messages(self, old: list[BaseMessage]) -> Iterator[BaseMessage]:
+        """All that has been said since the graph's latest checkpoint, in a form that providers take."""
+        own, prompt = self._run.own, self._run.prompt
+        if own.given in own.unfinished:
+            answered = {it.tool_call_id for it in old if isinstance(it, ToolMessage)}
+            last = next((it for it in reversed(old) if not isinstance(it, ToolMessage)), None)
+            for call in getattr(last, "tool_calls", ()):
+                if call["id"] not in answered:
+                    yield ToolMessage(_NO_RESULT, tool_call_id=call["id"], status="error")
+            yield AIMessage(own.unfinished[own.given][1])
+        for number in range(own.given + 1, own.round + 1):
+            for is_reply, content in own.skipped.get(number, ()):
+                yield AIMessage(content.text) if is_reply else HumanMessage(without_bytes(content))
+            if number in own.unfinished:
+                yield from (HumanMessage(without_bytes(own.unfinished[number][0])), AIMessage(own.unfinished[number][1]))
+        asking = [asking_for(self._output.schema)] if self._output else []
+        yield HumanMessage(without_bytes(Content(*prompt.parts, *asking)))
+
+
+def _has_own_type(graph: Any) -> bool:
+    """Whether it is an agent with a `response_format`, which only the closure of its model's node shows."""
+    node = getattr(graph.nodes.get("model"), "bound", None)
+    return _STRUCTURED in graph.channels and (node is None or any(_formats_in(getattr(node, "func", None), 4)))
+
+
+def _formats_in(function: Any, depth: int) -> Iterator[object]:
+    if depth and (cells := getattr(function, "__closure__", None)):
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            if name.endswith("response_format"):
+                yield cell.cell_contents
+            yield from _formats_in(cell.cell_contents, depth - 1)

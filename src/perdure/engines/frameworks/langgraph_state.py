@@ -1,0 +1,45 @@
+"""What a task's log says of its graph. The checkpoints are there, so they go wherever the task goes."""
+
+from typing import Any
+
+from perdure.core import events as e
+from perdure.core.state import State
+from perdure.engines.frameworks.history import History
+
+
+class GraphState(History):
+    """The graph's values are in the form of `langgraph_values.py`. A task's own graph has the thread "", so that a
+    fork finds it too."""
+
+    pieces: dict[str, Any] = {}  # by digest
+    checkpoints: dict[str, dict[str, dict[str, Any]]] = {}  # by thread, namespace and id
+    writes: dict[str, dict[str, dict[str, Any]]] = {}  # by thread, namespace and checkpoint, and node's task and place
+    given: int = 0  # the latest round whose prompt is in a checkpoint
+    inputs: int = 0  # how many the graph has had in that round: the prompt, and then corrections
+    outputs: dict[str, Any] = {}  # what calls gave besides their text since the latest checkpoint, by their steps' keys
+    held: dict[str, list[str]] = {}  # the arguments of calls that the graph wants approved, by tool
+    context: dict[str, Any] = {}  # the fields of the graph's context that tools have changed in this round
+
+    def _apply(self, event: e.Event, task: State) -> None:
+        if not isinstance(event, e.EngineNoted):
+            super()._apply(event, task)
+            if isinstance(event, e.MessagesRead) and event.begins_round:
+                self.outputs, self.held, self.context, self.inputs = {}, {}, {}, 0
+            return
+        values = event.values
+        for name in values.keys() & {"pieces", "outputs", "held", "context"}:
+            getattr(self, name).update(values[name])
+        if "checkpoint" in values:
+            thread, namespace, name, saved = values["checkpoint"]
+            self.checkpoints.setdefault(thread, {}).setdefault(namespace, {})[name] = saved
+            if not thread and not namespace:
+                self.given, self.outputs = self.round, {}
+                self.inputs += saved["is_input"]
+        if "writes" in values:
+            thread, checkpoint, writes = values["writes"]
+            self.writes.setdefault(thread, {}).setdefault(checkpoint, {}).update(writes)
+        if "deleted" in values:
+            self.checkpoints.pop(values["deleted"], None)
+            self.writes.pop(values["deleted"], None)
+        if "finished" in values:
+            self.messages[self.round] = None
