@@ -90,6 +90,13 @@ def test_function_engine(perdure):
     assert perdure.ledger("news.txt") == ["Second draft"] and len(perdure.model.requests) == 2
 
 
+def test_langgraph_agent(perdure):
+    example(perdure, "langgraph_agent.py", Call("refund", order="7"), "Refunded.")
+    perdure.env["LANGSMITH_TRACING"] = "false"
+    perdure("approve", task := perdure.json("run", "go", status=4)["id"])
+    assert perdure.json("attach", task)["result"] == "Refunded." and perdure.ledger("refunds.txt") == ["7"]
+
+
 def test_pydantic_ai_agent(perdure):
     example(perdure, "pydantic_ai_agent.py", Call("send_mail", to="a@example.com"), Call("final_result", mails=1))
     perdure("approve", task := perdure.json("run", "go", status=4)["id"])

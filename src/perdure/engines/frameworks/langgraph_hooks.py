@@ -4,7 +4,7 @@ Middleware and callbacks miss a tool inside a tool, so the classes themselves ar
 only calls what it has replaced.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib import import_module
 from importlib.metadata import version
@@ -13,7 +13,7 @@ from typing import Any
 from perdure.core.errors import ConfigError
 
 _TOOLS, _MODELS = "langchain_core.tools.base", "langchain_core.language_models.chat_models"
-_CONSTANTS = "langgraph._internal._constants"
+_CONSTANTS, _LOOP = "langgraph._internal._constants", "langgraph.pregel._loop"
 _NEEDED = {
     _TOOLS: ("BaseTool.run", "BaseTool.arun", "BaseTool._parse_input", "_format_output", "_handle_tool_error"),
     _MODELS: tuple(
@@ -22,6 +22,7 @@ _NEEDED = {
     ),
     "langchain_core.tracers._streaming": ("_StreamingCallbackHandler",),
     "langgraph._internal._scratchpad": ("PregelScratchpad",),
+    _LOOP: ("PregelLoop",),
     "langgraph.errors": ("is_invalid_resume",),
     _CONSTANTS: tuple(
         f"CONFIG_KEY_{name}"
@@ -59,6 +60,24 @@ def _patch() -> None:
     _wrap(model, "_generate_with_cache", replies.generate)
     _wrap_async(model, "_agenerate_with_cache", replies.agenerate)
     _wrap(model, "_should_stream", replies.should_stream)
+    import_module(_LOOP).PregelLoop._put_checkpoint_fut = _NothingToSave()  # noqa: SLF001
+
+
+class _NothingToSave:
+    """A graph with `checkpointer=False` inherits durability "sync", and then waits for a write that it never began."""
+
+    def __get__(self, loop: object, kind: object) -> Any:
+        from perdure.engines.frameworks.langgraph_scope import current
+
+        if current.get() is None:
+            raise AttributeError("_put_checkpoint_fut")
+        return self
+
+    def result(self) -> None:
+        return None
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
 
 
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:

@@ -59,12 +59,15 @@ async def agenerate(
     if getattr(model, "stream_usage", True) is None:  # else a stream from another host than OpenAI's has no usage
         model = model.model_copy(update={"stream_usage": True})
 
-    async def attempt(sent: list[BaseMessage]) -> ChatResult:
+    async def attempt(sent: list[BaseMessage], tries: int = 3) -> ChatResult:
         token = current.set(None)  # a model that wraps another is one request
         try:
             with _Live(scope, run_manager) as watched:
                 return await send(model, _instructed(sent, run.instructions), stop=stop, run_manager=watched, **options)
         except Exception as error:
+            # LangChain keeps connections for the life of the process, even those of a runtime that has been closed.
+            if tries > 1 and isinstance(error, RuntimeError) and "event loop" in str(error).lower():
+                return await attempt(sent, tries - 1)
             if (failure := _failure(name, error)) is None:
                 raise
             errors.append(error)

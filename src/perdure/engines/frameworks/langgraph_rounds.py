@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
-from langgraph.channels import AnyValue
+from langgraph.channels import LastValue
 from langgraph.errors import is_invalid_resume
 from langgraph.types import Command
 
@@ -52,10 +52,10 @@ class _Round:
         config = options.get("config", {})
         known = {"thread_id": scope.run.task.thread, **config.get("configurable", {})}
         self._config = {**config, "configurable": known}
-        counts = {name: AnyValue(object, name) for name in COUNTS_OF_A_RUN if name in graph.channels}
+        counts = {name: LastValue(object, name) for name in COUNTS_OF_A_RUN if name in graph.channels}
         saver = Saver(scope, str(known["thread_id"]))
         self._graph = graph.copy({"checkpointer": saver, "channels": graph.channels | counts})
-        self._output = None if _has_own_type(graph) else scope.run.output
+        self._output = scope.run.output
         self._misfits = Counter[str]()
 
     async def result(self) -> Any:
@@ -121,17 +121,3 @@ class _Round:
                 yield from (HumanMessage(without_bytes(own.unfinished[number][0])), AIMessage(own.unfinished[number][1]))
         asking = [asking_for(self._output.schema)] if self._output else []
         yield HumanMessage(without_bytes(Content(*prompt.parts, *asking)))
-
-
-def _has_own_type(graph: Any) -> bool:
-    """Whether it is an agent with a `response_format`, which only the closure of its model's node shows."""
-    node = getattr(graph.nodes.get("model"), "bound", None)
-    return _STRUCTURED in graph.channels and (node is None or any(_formats_in(getattr(node, "func", None), 4)))
-
-
-def _formats_in(function: Any, depth: int) -> Iterator[object]:
-    if depth and (cells := getattr(function, "__closure__", None)):
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            if name.endswith("response_format"):
-                yield cell.cell_contents
-            yield from _formats_in(cell.cell_contents, depth - 1)
