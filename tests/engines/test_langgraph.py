@@ -138,7 +138,9 @@ def test_each_question_gets_its_own_answer_and_finished_work_stays_done(ledger, 
         return saying(f"{said} {interrupt('Third?')} {interrupt('How many?', response_schema=int) + 1}")
 
     answers = ("First?", "a"), ("Second?", "b"), ("Third?", "c"), ("How many?", "some"), ("did not fit", "2")
-    task = through(on_perdure(line_of(before, node), tools={"consult": {"approval": True}}), ("consult", True), *answers)
+    task = through(
+        on_perdure(line_of(before, node), tools={"consult": {"approval": True}}), ("consult", True), *answers
+    )
     assert (task["result"], ledger, task["unknowns"]) == ("['charged 7', 'a', 'b'] c 3", ["before", "7"], 0)
 
 

@@ -205,7 +205,9 @@ class _Call:
         config = self._own_config(questions.__next__, is_again=key != self._key or operation.attempts > 1)
         given = self._given
         if isinstance(given, dict):
-            given = {name: replace(it, config=config) if isinstance(it, ToolRuntime) else it for name, it in given.items()}
+            given = {
+                name: replace(it, config=config) if isinstance(it, ToolRuntime) else it for name, it in given.items()
+            }
         try:
             value = await awaited(self._invoke(given, {**self._options, "config": config}))
         except GraphInterrupt as stop:

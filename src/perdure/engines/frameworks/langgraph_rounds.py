@@ -118,6 +118,9 @@ class _Round:
             for is_reply, content in own.skipped.get(number, ()):
                 yield AIMessage(content.text) if is_reply else HumanMessage(without_bytes(content))
             if number in own.unfinished:
-                yield from (HumanMessage(without_bytes(own.unfinished[number][0])), AIMessage(own.unfinished[number][1]))
+                yield from (
+                    HumanMessage(without_bytes(own.unfinished[number][0])),
+                    AIMessage(own.unfinished[number][1]),
+                )
         asking = [asking_for(self._output.schema)] if self._output else []
         yield HumanMessage(without_bytes(Content(*prompt.parts, *asking)))

@@ -128,7 +128,9 @@ class Saver(BaseCheckpointSaver[int]):
         return "" if thread == self._thread else thread, config["configurable"].get("checkpoint_ns", "")
 
     def _config(self, thread: str, namespace: str, name: str) -> RunnableConfig:
-        return {"configurable": {"thread_id": thread or self._thread, "checkpoint_ns": namespace, "checkpoint_id": name}}
+        return {
+            "configurable": {"thread_id": thread or self._thread, "checkpoint_ns": namespace, "checkpoint_id": name}
+        }
 
     def _tuple(self, thread: str, namespace: str, name: str) -> CheckpointTuple:
         own = self._scope.run.own
