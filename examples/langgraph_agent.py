@@ -3,8 +3,6 @@
 perdure run --app examples/langgraph_agent.py "Order 7 came broken."
 """
 
-import os
-
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 
@@ -19,7 +17,6 @@ def refund(order: str) -> str:
     return "Refunded."
 
 
-model = os.environ.get("PERDURE_MODEL", "openai:gpt-5.6")
-existing = create_agent(model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+existing = create_agent("openai:gpt-5.6", [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
 
 clerk = Agent("clerk", engine=LangGraph(existing))

@@ -22,6 +22,25 @@ from perdure.testing import Call, SimulatedRuntime, drill
 from support.graphs import agent_on, calls_of, chat, line_of, on_perdure, told
 from support.model_server import Says
 
+KILLED_APP = """
+import os
+from langgraph.graph import START, MessagesState, StateGraph
+from perdure import Agent
+from perdure.engines import LangGraph
+
+async def mail(state):
+    print("mail", file=open("nodes.txt", "a"), flush=True)
+
+async def die(state):
+    print("die", file=open("nodes.txt", "a"), flush=True)
+    if open("nodes.txt").read().count("die") == 1:
+        os.kill(os.getpid(), 9)
+    return {"messages": [("ai", "done")]}
+
+graph = StateGraph(MessagesState).add_sequence([mail, die]).add_edge(START, "mail")
+agent = Agent("subject", engine=LangGraph(graph.compile()))
+"""
+
 
 @pytest.fixture
 def ledger():
@@ -84,6 +103,13 @@ def test_no_call_or_reply_is_repeated_when_the_worker_is_lost(model, ledger, cha
         assert (task["result"], ledger, len(model.requests)) == ("done", ["7", "8"], 3)
         assert calls_of(task)[runs - 1] == ("charge", "UNKNOWN") and "UNKNOWN" in told(model)[runs - 1]
     assert runs == 2
+
+
+def test_a_node_of_plain_code_is_not_run_again_after_a_kill_in_the_next(perdure):
+    (perdure.folder / "app.py").write_text(KILLED_APP)
+    perdure.env |= {"PERDURE_APP": "app.py", "LANGSMITH_TRACING": "false"}
+    perdure("attach", task := perdure.json("submit", "go")["id"], status=-9)
+    assert (perdure.json("attach", task)["result"], perdure.ledger("nodes.txt")) == ("done", ["mail", "die", "die"])
 
 
 def test_parallel_calls_run_side_by_side(model):

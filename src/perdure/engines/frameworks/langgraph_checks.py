@@ -61,7 +61,7 @@ def _check_guardable(tool: BaseTool) -> None:
         leads_on = {"super", "invoke", "run", "arun"} & set(_names(inspect.unwrap(method).__code__))
         if not leads_on and not method.__module__.startswith("langchain_core."):
             raise ConfigError(
-                f"Tool {tool.name} overrides `{name}`, so its calls cannot be guarded. Put its work in `_run` or `_arun`."
+                f"Tool {tool.name} overrides `{name}`, so its calls cannot be guarded. Put its work in `_run`."
             )
 
 

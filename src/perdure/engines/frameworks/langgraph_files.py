@@ -39,7 +39,7 @@ class Request:
                 blocks = [await self._opened(it, left) if self._ref_of(it) else it for it in _blocks_of(message)]
                 # Not every provider takes an image in a result, and none takes another message among the results.
                 if media := [it for it in blocks if is_result and isinstance(it, dict) and "base64" in it]:
-                    found.insert(len(found) - results, HumanMessage(media))
+                    found.insert(len(found) - results, HumanMessage([*media]))
                     blocks = [old if new in media else new for old, new in zip(message.content, blocks, strict=True)]
                 message = message.model_copy(update={"content": blocks})
             found.append(message)

@@ -26,7 +26,7 @@ _NEEDED = {
     "langgraph.errors": ("is_invalid_resume",),
     _CONSTANTS: tuple(
         f"CONFIG_KEY_{name}"
-        for name in ("CHECKPOINTER", "DURABILITY", "RESUME_MAP", "RESUMING", "RUNTIME", "SCRATCHPAD", "SEND")
+        for name in ("CHECKPOINT_MAP", "DURABILITY", "RESUME_MAP", "RESUMING", "RUNTIME", "SCRATCHPAD", "SEND")
     ),
 }
 

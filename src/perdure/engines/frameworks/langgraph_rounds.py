@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
 from langgraph.channels import LastValue
 from langgraph.errors import is_invalid_resume
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
 from perdure.core import events as e
@@ -52,14 +53,16 @@ class _Round:
         config = options.get("config", {})
         known = {"thread_id": scope.run.task.thread, **config.get("configurable", {})}
         self._config = {**config, "configurable": known}
-        counts = {name: LastValue(object, name) for name in COUNTS_OF_A_RUN if name in graph.channels}
+        counts: dict[str, Any] = {name: LastValue(object, name) for name in COUNTS_OF_A_RUN if name in graph.channels}
         saver = Saver(scope, str(known["thread_id"]))
         self._graph = graph.copy({"checkpointer": saver, "channels": graph.channels | counts})
         self._output = scope.run.output
         self._misfits = Counter[str]()
+        scope.pure_nodes = {name for name, node in graph.nodes.items() if _is_pure(name, node.bound)}
 
     async def result(self) -> Any:
-        run, given = self._run, None
+        run = self._run
+        given: Any = None
         before = await self._graph.aget_state(self._config) if run.own.given else None
         if run.own.given != run.own.round:
             old = convert_to_messages(before.values.get("messages", ())) if before else []
@@ -124,3 +127,8 @@ class _Round:
                 )
         asking = [asking_for(self._output.schema)] if self._output else []
         yield HumanMessage(without_bytes(Content(*prompt.parts, *asking)))
+
+
+def _is_pure(name: str, node: object) -> bool:
+    is_an_agents = getattr(getattr(node, "afunc", None), "__module__", "") == "langchain.agents.factory"
+    return type(node) is ToolNode or (name == "model" and is_an_agents)

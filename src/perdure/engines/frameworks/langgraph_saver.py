@@ -32,6 +32,7 @@ class Saver(BaseCheckpointSaver[int]):
     def __init__(self, scope: Scope, thread: str) -> None:
         super().__init__()
         self._scope, self._thread = scope, thread
+        self._may_have_acted: set[str] = set()  # the namespaces in which a user's node has ended since their checkpoint
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread, namespace = self._place(config)
@@ -47,7 +48,7 @@ class Saver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        wanted, end = config["configurable"] if config else {}, before and get_checkpoint_id(before)
+        wanted, end = config["configurable"] if config else {}, get_checkpoint_id(before) if before else None
         found = [
             (name, thread, namespace)
             for thread, namespaces in self._scope.run.own.checkpoints.items()
@@ -86,7 +87,9 @@ class Saver(BaseCheckpointSaver[int]):
         # No node is under way at a checkpoint of the outermost graph, so no step so far will be taken again.
         position = None if thread or namespace else run.task.journal.total
         noted = {"pieces": writer.new, "checkpoint": [thread, namespace, checkpoint["id"], saved]}
-        await self._scope.store(e.EngineNoted(noted, position))
+        commits = namespace in self._may_have_acted
+        self._may_have_acted.discard(namespace)
+        await self._scope.store(e.EngineNoted(noted, position), commits=commits)
         return self._config(thread, namespace, checkpoint["id"])
 
     async def aput_writes(
@@ -100,7 +103,11 @@ class Saver(BaseCheckpointSaver[int]):
                 new[f"{task_id} {place}"] = [task_path, task_id, place, channel, writer.write(value)]
             if channel == "__error__" and isinstance(value, Exception) and not self._scope.failures:
                 self._scope.forget_replies(task_id)
-        await self._scope.store(e.EngineNoted({"pieces": writer.new, "writes": [thread, checkpoint, new]}))
+        # Plain code that has ended must not be run again, so its end is stored before the next node begins.
+        if commits := task_id not in self._scope.pure_tasks:
+            self._may_have_acted.add(namespace)
+        noted = {"pieces": writer.new, "writes": [thread, checkpoint, new]}
+        await self._scope.store(e.EngineNoted(noted), commits=commits)
 
     async def adelete_thread(self, thread_id: str) -> None:
         await self._scope.store(e.EngineNoted({"deleted": "" if thread_id == self._thread else thread_id}))

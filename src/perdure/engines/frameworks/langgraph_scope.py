@@ -12,8 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Set
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINT_MAP, CONFIG_KEY_DURABILITY, CONFIG_KEY_RUNTIME
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
@@ -60,6 +62,8 @@ class Scope:
         self.is_streaming = False
         self.raised: set[str] = set()  # the keys of the calls whose errors the graph has had
         self.claimed: defaultdict[object, set[str]] = defaultdict(set)  # the keys that each run of a node has used
+        self.pure_nodes: Set[str] = set()  # the library's own nodes, which act only through steps
+        self.pure_tasks: set[str] = set()  # the runs of those
         self._news = asyncio.Event()
         self._seen: dict[Any, Any] = {}
         self._loop, self._thread, self._task = asyncio.get_running_loop(), threading.get_ident(), asyncio.current_task()
@@ -72,10 +76,12 @@ class Scope:
     def writer(self, serde: SerializerProtocol = SERDE) -> Writer:
         return Writer(serde, self.run.own.pieces, self._seen)
 
-    async def store(self, noted: e.EngineNoted) -> None:
+    async def store(self, noted: e.EngineNoted, *, commits: bool = True) -> None:
+        """Without `commits`, it goes with the next step, and so it is stored before that step acts."""
         if not self.is_over:
             self.run.report(noted)
-            await self.run.decide(lambda _: ())
+            if commits:
+                await self.run.decide(lambda _: ())
 
     def soon(self, call: Callable[[], None]) -> None:
         if threading.get_ident() == self._thread:
@@ -102,15 +108,16 @@ class Scope:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(step, self._loop))
 
     def node(self, config: Mapping[str, Any]) -> Node:
-        known, outer = config.get("configurable", {}), within.get()
-        place = known.get("checkpoint_ns", "")
-        task, saver = place.rpartition(":")[2], known.get("__pregel_checkpointer")
-        if getattr(saver, "_scope", None) is not self or known.get("__pregel_durability") != "sync":
+        known, metadata, outer = config.get("configurable", {}), config.get("metadata", {}), within.get()
+        place, saved = known.get("checkpoint_ns", ""), self.run.own.checkpoints.get("", {})
+        task, graphs = place.rpartition(":")[2], known.get(CONFIG_KEY_CHECKPOINT_MAP, {})
+        around = list(takewhile(lambda it: it[1] in saved.get(it[0], ()), graphs.items()))
+        if not around or len(around) < len(graphs) or known.get(CONFIG_KEY_DURABILITY) != "sync":
             # A graph that is not saved here starts anew, with new ids, whenever the code around it is run again.
-            saved, metadata = self.run.own.checkpoints.get("", {}), config.get("metadata", {})
-            around = [it for ns, it in known.get("checkpoint_map", {}).items() if it in saved.get(ns, ())]
-            task = digest(around[: place.count("|")], re.sub(r":[^|]*", "", place), metadata.get("langgraph_step"))
-        info = getattr(known.get("__pregel_runtime"), "execution_info", None)
+            task = digest(around[: len(graphs) - 1], re.sub(r":[^|]*", "", place), metadata.get("langgraph_step"))
+        elif len(graphs) == 1 and metadata.get("langgraph_node") in self.pure_nodes:
+            self.pure_tasks.add(task)
+        info = getattr(known.get(CONFIG_KEY_RUNTIME), "execution_info", None)
         return Node(digest(outer.key, task) if outer else task, getattr(info, "node_attempt", 1))
 
     async def key(self, node: Node, kind: str, arguments: object, call_id: str | None = None) -> str:
