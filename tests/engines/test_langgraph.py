@@ -22,6 +22,7 @@ from perdure.testing import Call, SimulatedRuntime, drill
 from support.graphs import agent_on, calls_of, chat, line_of, on_perdure, told
 from support.model_server import Says
 
+AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
 KILLED_APP = """
 import os
 from langgraph.graph import START, MessagesState, StateGraph
@@ -170,6 +171,42 @@ def test_each_question_gets_its_own_answer_and_finished_work_stays_done(ledger, 
     assert (task["result"], ledger, task["unknowns"]) == ("['charged 7', 'a', 'b'] c 3", ["before", "7"], 0)
 
 
+def test_the_questions_of_parallel_branches_in_a_subgraph_are_open_together(ledger, charge):
+    def asking(order):
+        return lambda state: saying(f"{charge.invoke({'order': order})} {interrupt(f'Where is {order}?')}")
+
+    inner = StateGraph(MessagesState).add_node("a", asking("7")).add_node("b", asking("8"))
+    inner = inner.add_edge(START, "a").add_edge(START, "b").compile()
+
+    async def outer(state):
+        return saying(", ".join(it.text for it in (await inner.ainvoke({"messages": []}))["messages"]))
+
+    with SimulatedRuntime([agent := on_perdure(line_of(outer))]) as runtime:
+        task = runtime.submit(agent, "go")
+        for request in task.wait()["requests"]:
+            task.answer(f"at {request['text'][-2]}", request=request["id"])
+            runtime.idle()
+        assert (task.show()["result"], sorted(ledger)) == ("charged 7 at 7, charged 8 at 8", ["7", "8"])
+
+
+def test_a_tool_may_hand_over_to_a_node_of_the_outer_graph(model):
+    def hand_over() -> Command:
+        """Hand over."""
+        return Command(goto="billing", graph=Command.PARENT)
+
+    model.script(Call("hand_over"))
+    graph = StateGraph(MessagesState).add_node("front", agent_on(model, hand_over)).add_edge(START, "front")
+    graph.add_node("billing", lambda state: saying(interrupt("Whose?")))
+    assert through(on_perdure(graph.compile()), ("Whose?", "mine"))["result"] == "mine"
+
+
+def test_a_rejected_call_of_a_batch_leaves_the_others_made_once(model, ledger, charge):
+    model.script([Call("charge", order=order) for order in "789"], "done")
+    agent = on_perdure(agent_on(model, charge), tools={"charge": {"approval": lambda order: order == "8"}})
+    assert (through(agent, ("Run charge?", False))["result"], sorted(ledger)) == ("done", ["7", "9"])
+    assert ["rejected" in it for it in told(model)] == [False, True, False]
+
+
 def test_a_command_an_artifact_and_the_class_of_an_error_outlive_a_wait():
     class Basket(AgentState):
         item: str
@@ -260,7 +297,7 @@ def test_a_timeout_is_unknown_though_the_tool_words_it_as_a_failure(model):
     assert calls_of(through(on_perdure(agent_on(model, wire)))) == [("wire", "FAILED"), ("wire", "UNKNOWN")]
 
 
-@pytest.mark.parametrize("policy", [RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError), None])
+@pytest.mark.parametrize("policy", [AT_ONCE, None])
 def test_a_retry_makes_only_the_failed_call_again(ledger, charge, policy):
     @tool
     def ship() -> str:
@@ -281,13 +318,18 @@ def test_a_retry_makes_only_the_failed_call_again(ledger, charge, policy):
         assert (task.result(), ledger) == ("charged 7, shipped", ["7", "ship", "ship"])
 
 
-def test_a_node_that_failed_on_a_reply_asks_anew(model):
+@pytest.mark.parametrize("policy", [AT_ONCE, None])
+def test_a_node_that_failed_on_a_reply_asks_anew(model, policy):
     def node(state):
         return saying(str(int(chat(model).invoke("A number?").text)))
 
     model.script("seven", "7")
-    policy = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
-    assert through(on_perdure(line_of(node, retry_policy=policy)))["result"] == "7"
+    with SimulatedRuntime([agent := on_perdure(line_of(node, retry_policy=policy))]) as runtime:
+        task = runtime.submit(agent, "go")
+        if policy is None:
+            assert "seven" in task.wait()["error"]
+            task.retry()
+        assert task.result() == "7"
 
 
 def test_work_that_ends_later_is_started_once_in_the_whole_store(model, ledger):

@@ -5,12 +5,14 @@ import json
 import threading
 from datetime import date
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from pydantic import BaseModel
 
@@ -64,6 +66,28 @@ def test_values_come_back_from_json_as_they_were():
         stored = json.dumps((writer := Writer(SERDE, pieces)).write(value), allow_nan=False)
         pieces |= json.loads(json.dumps(writer.new, allow_nan=False))
         assert read(SERDE, json.loads(stored), pieces) == value
+
+
+def test_a_message_that_is_changed_in_place_is_stored_anew():
+    pieces, seen, messages = {}, {}, [AIMessage("a", tool_calls=[{"name": "look", "args": {"page": 1}, "id": "1"}])]
+    for page in 1, 2:
+        messages[0].tool_calls[0]["args"]["page"] = page
+        stored = (writer := Writer(SERDE, pieces, seen)).write(messages)
+        pieces |= writer.new
+        assert read(SERDE, stored, pieces) == messages
+
+
+def test_a_channel_of_deltas_is_rebuilt_and_an_old_typed_answer_is_not_given_again():
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(lambda old, writes: [*old, *(it for each in writes for it in each)])]
+        structured_response: int
+
+    def node(state: State):
+        count = len(state["messages"])
+        return {"messages": [AIMessage(f"{count} so far")], **({"structured_response": 5} if count == 1 else {})}
+
+    with SimulatedRuntime([agent := on_perdure(line_of(node, state=State))]) as runtime:
+        assert [runtime.submit(agent, "go", thread="t").result() for _ in range(3)] == [5, "3 so far", "5 so far"]
 
 
 async def test_the_log_grows_in_step_with_the_conversation(model, sqlite):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from perdure.core.errors import missing_extra
+from perdure.core.errors import ConfigError, missing_extra
 from perdure.engines.frameworks.guarded import Framework, FromContext, ToolOptions
 from perdure.engines.frameworks.langgraph_state import GraphState
 from perdure.runtime.port import BuiltInRun
@@ -30,6 +30,8 @@ class LangGraph(Framework):
         if find_spec("langgraph") is None:
             raise missing_extra("A LangGraph graph", "langgraph", "langgraph")
         super().__init__(tools, from_context, options)
+        if not isinstance(late_tools, list | tuple) or not all(isinstance(it, str) for it in late_tools):
+            raise ConfigError(f"late_tools is {late_tools!r:.100}. Give a list of names.")
         from perdure.engines.frameworks.langgraph_hooks import install
 
         install()  # first, since the other modules import what it looks for

@@ -20,12 +20,11 @@ from perdure.engines.frameworks.langgraph_files import without_bytes
 from perdure.engines.frameworks.langgraph_questions import AGAIN, answer_to, as_asked
 from perdure.engines.frameworks.langgraph_saver import COUNTS_OF_A_RUN, Saver
 from perdure.engines.frameworks.langgraph_scope import Scope, current, within
-from perdure.engines.frameworks.langgraph_state import GraphState
+from perdure.engines.frameworks.langgraph_state import STRUCTURED, GraphState
 from perdure.engines.replayed import as_result
 from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun, asking_for
 
 _NO_RESULT = "The work was stopped before this call's result was read. The next message says what is known of it."
-_STRUCTURED = "structured_response"
 
 
 async def run_graph(
@@ -72,9 +71,11 @@ class _Round:
             given = await self._answered([it for task in waiting for it in task.interrupts])
         while True:
             values = await self._finished(given)
-            if values.get(_STRUCTURED) is not None:
-                return as_result(values[_STRUCTURED])
-            text = str(convert_to_messages(values["messages"][-1:])[0].text) if values.get("messages") else ""
+            if values.get(STRUCTURED) is not None and run.own.typed == run.own.round:
+                return as_result(values[STRUCTURED])
+            if "messages" not in values:  # the graph has an output schema of its own
+                return as_result(values)
+            text = str(convert_to_messages(values["messages"][-1:])[0].text) if values["messages"] else ""
             try:
                 return self._output.answer_as_json(text) if self._output else text
             except BadOutput as error:

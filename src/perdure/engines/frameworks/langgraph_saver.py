@@ -86,7 +86,8 @@ class Saver(BaseCheckpointSaver[int]):
         saved = {"parent": parent, "values": values, "rest": rest, "steps": steps, "is_input": is_input}
         # No node is under way at a checkpoint of the outermost graph, so no step so far will be taken again.
         position = None if thread or namespace else run.task.journal.total
-        noted = {"pieces": writer.new, "checkpoint": [thread, namespace, checkpoint["id"], saved]}
+        noted: dict[str, Any] = {"pieces": writer.new, "checkpoint": [thread, namespace, checkpoint["id"], saved]}
+        noted["changed"] = list(new_versions)
         commits = namespace in self._may_have_acted
         self._may_have_acted.discard(namespace)
         await self._scope.store(e.EngineNoted(noted, position), commits=commits)

@@ -6,6 +6,8 @@ from perdure.core import events as e
 from perdure.core.state import State
 from perdure.engines.frameworks.history import History
 
+STRUCTURED = "structured_response"
+
 
 class GraphState(History):
     """The graph's values are in the form of `langgraph_values.py`. A task's own graph has the thread "", so that a
@@ -16,6 +18,7 @@ class GraphState(History):
     writes: dict[str, dict[str, dict[str, Any]]] = {}  # by thread, namespace and checkpoint, and node's task and place
     given: int = 0  # the latest round whose prompt is in a checkpoint
     inputs: int = 0  # how many the graph has had in that round: the prompt, and then corrections
+    typed: int = 0  # the latest round in which the graph has set its structured response
     outputs: dict[str, Any] = {}  # what calls gave besides their text since the latest checkpoint, by their steps' keys
     held: dict[str, list[str]] = {}  # the arguments of calls that the graph wants approved, by tool
     context: dict[str, Any] = {}  # the fields of the graph's context that tools have changed in this round
@@ -35,6 +38,7 @@ class GraphState(History):
             if not thread and not namespace:
                 self.given, self.outputs = self.round, {}
                 self.inputs += saved["is_input"]
+                self.typed = self.round if STRUCTURED in values["changed"] else self.typed
         if "writes" in values:
             thread, checkpoint, writes = values["writes"]
             self.writes.setdefault(thread, {}).setdefault(checkpoint, {}).update(writes)

@@ -5,9 +5,11 @@ is a part that goes by its digest, and a long list is a piece that names the lon
 """
 
 import base64
+import copy
 import hashlib
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -56,6 +58,22 @@ class Writer:
         self._seen = {} if seen is None else seen  # the objects that earlier writers have been through
 
     def write(self, value: object) -> Any:
+        if type(value) is list and self._stored is not None and all(isinstance(it, BaseMessage) for it in value):
+            return self._list(list(map(self._message, value)))
+        return self._serialized(value)
+
+    def _message(self, message: BaseMessage) -> Any:
+        """Every checkpoint has the whole conversation. A node may change a message in place, hence the copy."""
+        with suppress(Exception):  # an artifact may refuse to be compared
+            _, fields, extra, known = self._seen[id(message)]  # the message is kept so that its id is not reused
+            if fields == vars(message) and extra == message.model_extra and self._has(known["of"]):
+                return known
+        known = self._serialized(message)
+        with suppress(Exception):  # or copied
+            self._seen[id(message)] = message, *copy.deepcopy((vars(message), message.model_extra)), known
+        return known
+
+    def _serialized(self, value: object) -> Any:
         try:
             kind, data = self._serde.dumps_typed(value)
         except (TypeError, UnicodeError):
