@@ -15,7 +15,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, RetryPolicy, interrupt
 
-from perdure import ConfigError, WaitFor
+from perdure import ConfigError, Runtime, WaitFor
 from perdure.engines import LangGraph
 from perdure.testing import Call, SimulatedRuntime, drill
 
@@ -272,6 +272,37 @@ def test_an_agent_inside_a_tool_has_every_guard(model, ledger, charge, effect):
     rerun = [("billing(", "not happened")] if effect == "unsafe" else []
     task = through(on_perdure(agent_on(model, billing), tools=tools), ("Run charge?", True), *rerun)
     assert (task["result"], ledger, told(model), len(model.requests)) == ("done", ["7", "8"], ["billed"], 5)
+
+
+def test_a_tool_that_fails_after_a_call_inside_it_has_acted_is_unknown(model, charge):
+    def billing() -> str:
+        """Charge, and fail."""
+        raise ValueError(charge.invoke({"order": "7"}))
+
+    model.script(Call("billing"), "done")
+    assert calls_of(through(on_perdure(agent_on(model, billing)))) == [("billing", "UNKNOWN"), ("charge", "SUCCEEDED")]
+
+
+async def test_a_pause_lets_the_calls_inside_an_unsafe_tool_finish(model, sqlite, ledger, charge):
+    begun, go_on = threading.Event(), threading.Event()
+
+    def billing() -> str:
+        """Charge after a while."""
+        begun.set()
+        assert go_on.wait(30)
+        return charge.invoke({"order": "7"})
+
+    model.script(Call("billing"), "done")
+    async with Runtime([agent := on_perdure(agent_on(model, billing))], db=sqlite) as runtime:
+        task = await runtime.submit(agent, "go")
+        assert await asyncio.to_thread(begun.wait, 30)
+        pausing = asyncio.create_task(task.pause())
+        while not any(hold.must_stop() for hold in runtime._node.workers[0]._holds):
+            await asyncio.sleep(0.01)
+        go_on.set()
+        assert (await pausing)["status"] == "PAUSED"
+        await task.resume()
+        assert (await task.result(), told(model), ledger) == ("done", ["charged 7"], ["7"])
 
 
 def test_a_rule_sees_what_the_tool_gets(model, ledger):

@@ -31,8 +31,10 @@ from langgraph.types import Command
 
 from perdure.core import events as e
 from perdure.core.content import Content, value_of
+from perdure.core.effects import Effect
 from perdure.core.errors import TaskFailed
 from perdure.core.files import File
+from perdure.core.journal import Operation
 from perdure.engines.frameworks.guarded import guarded
 from perdure.engines.frameworks.langgraph_files import without_bytes
 from perdure.engines.frameworks.langgraph_questions import AGAIN, answer_to, as_asked, mark_of
@@ -184,10 +186,14 @@ class _Call:
         return found
 
     def _waits_inside(self, key: str) -> set[str]:
-        task, outer = self._scope.run.task, self._scope.recorded(key)
-        inner = [task.operation(it.operation) for it in task.steps.recorded if outer and it.parent == outer.id]
-        waiting = (it for it in inner if task.is_pending(it) and (it.signal or (it.requests and not it.attempts)))
-        return {it.tool for it in waiting}
+        pending = filter(self._scope.run.task.is_pending, self._inner(key))
+        return {it.tool for it in pending if it.signal or (it.requests and not it.attempts)}
+
+    def _inner(self, key: str) -> list[Operation]:
+        """The steps that were taken inside the operations whose keys begin so."""
+        task = self._scope.run.task
+        outer = {it.operation for it in task.steps.recorded if it.key and it.key.startswith(key)}
+        return [task.operation(it.operation) for it in task.steps.recorded if it.parent in outer]
 
     def _release(self, key: str) -> None:
         """Later calls of the tool need no approval on account of this one."""
@@ -203,6 +209,8 @@ class _Call:
         assert operation is not None
         within.set(Within(self._key, operation.id, operation.attempts))
         config = self._own_config(questions.__next__, is_again=key != self._key or operation.attempts > 1)
+        if operation.effect is Effect.UNSAFE:
+            self._scope.run.shelter()
         given = self._given
         if isinstance(given, dict):
             given = {
@@ -224,6 +232,8 @@ class _Call:
             kind = type(error)
             self._note(key, error=[kind.__module__, kind.__qualname__, describe(error)])
             self._fresh["raised"] = error
+            if operation.effect is Effect.UNSAFE and any(map(_has_acted, self._inner(self._key))):
+                raise ToolError(f"{describe(error)}, after a call inside it had acted", may_have_acted=True) from error
             raise
         is_bare = type(value) is ToolMessage and type(value.content) is str and value.status == "success"
         is_bare = is_bare and not (value.artifact is not None or value.additional_kwargs or value.response_metadata)
@@ -306,6 +316,10 @@ class _Call:
         if self._id is None:
             raise error
         return ToolMessage(str(error), name=self._tool.name, tool_call_id=self._id, status="error")
+
+
+def _has_acted(operation: Operation) -> bool:
+    return operation.effect is Effect.UNSAFE and operation.status is not e.Outcome.FAILED
 
 
 def _is_ours(value: object) -> bool:

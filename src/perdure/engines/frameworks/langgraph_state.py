@@ -19,7 +19,6 @@ class GraphState(History):
     given: int = 0  # the latest round whose prompt is in a checkpoint
     inputs: int = 0  # how many the graph has had in that round: the prompt, and then corrections
     typed: int = 0  # the latest round in which the graph has set its structured response
-    outputs: dict[str, Any] = {}  # what calls gave besides their text since the latest checkpoint, by their steps' keys
     held: dict[str, list[str]] = {}  # the arguments of calls that the graph wants approved, by tool
     context: dict[str, Any] = {}  # the fields of the graph's context that tools have changed in this round
 
@@ -27,7 +26,7 @@ class GraphState(History):
         if not isinstance(event, e.EngineNoted):
             super()._apply(event, task)
             if isinstance(event, e.MessagesRead) and event.begins_round:
-                self.outputs, self.held, self.context, self.inputs = {}, {}, {}, 0
+                self.held, self.context, self.inputs = {}, {}, 0
             return
         values = event.values
         for name in values.keys() & {"pieces", "outputs", "held", "context"}:

@@ -58,18 +58,24 @@ class Writer:
         self._seen = {} if seen is None else seen  # the objects that earlier writers have been through
 
     def write(self, value: object) -> Any:
-        if type(value) is list and self._stored is not None and all(isinstance(it, BaseMessage) for it in value):
-            return self._list(list(map(self._message, value)))
-        return self._serialized(value)
+        try:
+            if type(value) is list and all(issubclass(kind, BaseMessage) for kind in set(map(type, value))):
+                return self._list(list(map(self._message, value)))
+            return self._serialized(value)
+        except BaseException:
+            self._seen.clear()  # it names pieces that will now not be stored
+            raise
 
     def _message(self, message: BaseMessage) -> Any:
         """Every checkpoint has the whole conversation. A node may change a message in place, hence the copy."""
-        with suppress(Exception):  # an artifact may refuse to be compared
+        try:
             _, fields, extra, known = self._seen[id(message)]  # the message is kept so that its id is not reused
-            if fields == vars(message) and extra == message.model_extra and self._has(known["of"]):
+            if fields == vars(message) and extra == message.__pydantic_extra__:
                 return known
+        except Exception:  # it is new, or has an artifact that refuses to be compared
+            pass
         known = self._serialized(message)
-        with suppress(Exception):  # or copied
+        with suppress(Exception):  # such an artifact may refuse to be copied, too
             self._seen[id(message)] = message, *copy.deepcopy((vars(message), message.model_extra)), known
         return known
 
@@ -87,7 +93,7 @@ class Writer:
         if kind is str:
             return self._piece(value) if len(value) > LONG_TEXT else value
         if kind is _Typed:
-            if (known := self._seen.get(value)) is None or not self._has(known["of"]):
+            if (known := self._seen.get(value)) is None:
                 found = {"$": "typed", "code": value.code, "of": self._json(_unpacked(value.data))}
                 known = self._seen[value] = self._piece(found)
             return known
@@ -101,13 +107,10 @@ class Writer:
             return {"$": "bytes", "of": self._json(base64.b64encode(value).decode())}
         return {"$": "float", "of": repr(value)} if kind is float and not math.isfinite(value) else value
 
-    def _has(self, name: str) -> bool:
-        return self._stored is not None and (name in self._stored or name in self.new)
-
     def _piece(self, value: Any) -> Any:
         if self._stored is None:
             return value
-        if not self._has(name := digest(value)):
+        if (name := digest(value)) not in self._stored:
             self.new[name] = value
         return {"$": "piece", "of": name}
 
@@ -117,7 +120,7 @@ class Writer:
         running, start, known = hashlib.blake2b(digest_size=12), None, 0
         for count, item in enumerate(items, 1):
             running.update(msgspec.msgpack.encode(item))
-            if self._has(name := running.hexdigest()):
+            if (name := running.hexdigest()) in self._stored or name in self.new:
                 start, known = name, count
         if known < len(items):
             self.new[name] = {"$": "list", "start": start, "of": items[known:]}
