@@ -21,6 +21,7 @@ from perdure.testing import Call, SimulatedRuntime, drill
 
 from support.graphs import agent_on, calls_of, chat, line_of, on_perdure, told
 from support.model_server import Says
+from support.programs import eventually
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=ValueError)
 KILLED_APP = """
@@ -297,8 +298,7 @@ async def test_a_pause_lets_the_calls_inside_an_unsafe_tool_finish(model, sqlite
         task = await runtime.submit(agent, "go")
         assert await asyncio.to_thread(begun.wait, 30)
         pausing = asyncio.create_task(task.pause())
-        while not any(hold.must_stop() for hold in runtime._node.workers[0]._holds):
-            await asyncio.sleep(0.01)
+        await eventually(lambda: any(hold.must_stop() for hold in runtime._node.workers[0]._holds))
         go_on.set()
         assert (await pausing)["status"] == "PAUSED"
         await task.resume()
