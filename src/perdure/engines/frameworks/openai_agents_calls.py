@@ -1,0 +1,152 @@
+"""An SDK agent's tool calls, each as an operation. Its MCP tools are function tools too."""
+# ruff: noqa: SLF001
+
+import copy
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_type_hints
+
+import agents
+import pydantic
+from agents import tool as sdk
+from agents._function_tool_arguments import FunctionToolApproval
+from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
+
+from perdure.core.content import Content, Data
+from perdure.core.errors import ConfigError
+from perdure.engines.frameworks.guarded import guarded
+from perdure.engines.frameworks.openai_agents_arguments import Checked, checked
+from perdure.engines.frameworks.openai_agents_checks import has_callback, name_of
+from perdure.engines.frameworks.openai_agents_files import as_output, with_files
+from perdure.engines.frameworks.openai_agents_scope import Scope
+from perdure.tools.arguments import BadArguments
+from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
+from perdure.tools.tool import expect_wait
+
+# The SDK keeps an exception from the model, so what follows _CAUSE is for the journal alone. Stored results have both.
+_CAUSE, _ENDS_THE_RUN = "\n\nThe cause: ", "It has no failure_error_function."
+_MCP_REFUSALS = (-32600, -32601, -32602)  # the server has turned the request down unrun
+
+
+async def let_through(scope: Scope, _: object, tool: Any, context: object, text: str, *rest: Any, **more: Any) -> Any:
+    """The SDK would end its run to ask for an approval. `call` asks in its place, and holds only that call."""
+    return FunctionToolApproval("invoke", tool, tool.on_invoke_tool, text)
+
+
+async def call(
+    scope: Scope,
+    invoke: Any,
+    *,
+    function_tool: agents.FunctionTool,
+    context: ToolContext[Any],
+    arguments: str,
+    **rest: Any,
+) -> Any:
+    run, tool, name = scope.run, function_tool, name_of(function_tool)
+    key, options = scope.key(f"call {context.tool_call_id}"), dict(scope.tools.get(name, {}))
+    asked = await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)
+    parameters = tool.params_json_schema.get("properties", {})
+    try:
+        if isinstance(given := _checked(tool, arguments, options), str):
+            await run.refused_call(guarded(name, {}, _started, {}), {}, given, key=key)
+        assert isinstance(given, Checked)
+        options |= {"approval": True} if asked.outcome != "invoke" else {}
+        if tool._is_agent_tool:  # it only starts an agent, which a replay starts again and whose calls are guarded
+            await run.call(guarded(name, parameters, _started, options | {"effect": "read"}), given.values, key=key)
+            with scope.entered(key):
+                return await invoke(function_tool=tool, context=context, arguments=arguments, **rest)
+
+        async def attempt() -> object:
+            context._function_tool_arguments = copy.copy(given.prepared)
+            with scope.entered(key):
+                return with_files(await _outcome(invoke, tool, context, arguments))
+
+        ours = guarded(name, parameters, attempt, options)
+        if "WaitFor" in str(_returns(tool)):
+            expect_wait(ours)
+        result = await run.call(ours, given.values, key=key)
+    except ToolError as error:
+        told = str(error) if error.may_have_acted else str(error).partition(_CAUSE)[0]
+        if told == _ENDS_THE_RUN:
+            raise
+        return sdk._FunctionToolInvocationResult(told, is_sdk_generated_error=True)
+    # A note in place of the value, as for a call that was done before, cannot fit the schema of the output.
+    is_note = tool.output_json_schema is not None and not result.text.startswith("{")
+    return sdk._FunctionToolInvocationResult(_value(tool, result), is_sdk_generated_error=is_note)
+
+
+async def handoffs(scope: Scope, get_handoffs: Any, *arguments: Any) -> list[agents.Handoff[Any, Any]]:
+    return [
+        replace(it, on_invoke_handoff=partial(_hand_off, scope, it)) if has_callback(it) else it
+        for it in await get_handoffs(*arguments)
+    ]
+
+
+async def _hand_off(scope: Scope, handoff: Any, context: Any, text: str) -> Any:
+    """An `on_handoff` may act, so it is a call. If it does not succeed, the SDK takes the handoff to have failed."""
+
+    async def attempt() -> str:
+        with scope.entered(key):
+            await handoff.on_invoke_handoff(context, text)
+        return f"Handed over to {handoff.agent_name}."
+
+    name, key = name_of(handoff), scope.key("handoff")
+    tool = guarded(name, handoff.input_json_schema.get("properties", {}), attempt, scope.tools.get(name, {}))
+    await scope.run.call(tool, json.loads(text or "{}"), key=key)
+    return handoff._agent_ref()
+
+
+def _checked(tool: agents.FunctionTool, text: str, options: Mapping[str, Any]) -> Checked | str:
+    has_rule = callable(tool.needs_approval) or callable(options.get("approval")) or "once_per" in options
+    try:
+        return checked(tool, text, has_rule=has_rule)
+    except BadArguments as error:
+        return str(error)
+
+
+async def _outcome(invoke: Any, tool: agents.FunctionTool, context: ToolContext[Any], arguments: str) -> object:
+    """The SDK words every exception alike, a timeout too. So a copy is called that raises, and the words come after."""
+    bare = sdk.set_function_tool_failure_error_function(copy.copy(tool), None)
+    bare.timeout_behavior = "raise_exception"
+    try:
+        result = await invoke(function_tool=bare, context=context, arguments=arguments)
+    except Exception as error:
+        is_lost = tool._mcp_tool_binding is not None and getattr(error, "code", None) not in _MCP_REFUSALS
+        if is_lost or may_have_acted(error):
+            raise ToolError(describe(error), transient=is_transient(error), may_have_acted=True) from error
+        told = await sdk.maybe_invoke_function_tool_failure_error_function(
+            function_tool=tool, context=context, error=error
+        )
+        if isinstance(error, ToolError | ConfigError) and tool._use_default_failure_error_function:
+            raise  # its message was written to be shown
+        text = f"{_ENDS_THE_RUN if told is None else told}{_CAUSE}{describe(error)}"
+        raise ToolError(text, transient=is_transient(error), may_have_acted=False) from error
+    if result.is_sdk_generated_error:  # a tool that wraps another has let the SDK swallow the exception
+        raise ToolError("it failed, and its error was hidden", may_have_acted=True)
+    return result.output
+
+
+def _returns(tool: agents.FunctionTool) -> Any:
+    function: Any = getattr(tool, "__wrapped__", None)
+    with suppress(NameError, TypeError):
+        return get_type_hints(function).get("return")
+    return getattr(function, "__annotations__", {}).get("return")
+
+
+def _value(tool: agents.FunctionTool, result: Content) -> object:
+    """As the tool gave it, as far as its return annotation tells, since guardrails and hooks look at it."""
+    if result.has_files:
+        return as_output(result)
+    if len(result.parts) != 1 or not isinstance(data := result.parts[0], Data):
+        return result.text
+    with suppress(Exception):
+        return pydantic.TypeAdapter(_returns(tool) or Any).validate_json(data.json, by_name=True)
+    return data.value
+
+
+async def _started() -> str:
+    return "Started."

@@ -1,0 +1,189 @@
+"""An SDK agent's model requests. Each reply is recorded around the SDK's own retries, and streamed inside them."""
+# ruff: noqa: SLF001
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+import agents
+from openai.types.responses import Response, ResponseCompletedEvent
+
+from perdure.core.messages import Usage
+from perdure.engines.frameworks.openai_agents_checks import check_agent
+from perdure.engines.frameworks.openai_agents_files import Attachments
+from perdure.engines.frameworks.openai_agents_scope import Scope
+from perdure.engines.frameworks.providers import budgeted, model_error, priced
+from perdure.models.prices import Tokens
+from perdure.models.protocol import ModelError
+from perdure.runtime.port import asking_for, media_in, suspects, withholding
+from perdure.tools.failures import describe
+
+_TEXT = ("response.output_text.delta", "response.refusal.delta")
+_THINKING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+
+
+class _Model:
+    """Stands for the agent's model. It adds the task's instructions and files to a request."""
+
+    def __init__(self, scope: Scope, model: Any) -> None:
+        self._scope, self.wrapped = scope, model
+        self.name = name if isinstance(name := getattr(model, "model", None), str) else type(model).__name__
+        self.url = str(getattr(getattr(model, "_client", None), "base_url", "")) or None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.wrapped, name)
+
+    async def get_response(self, *, system_instructions: str | None, input: Any, **request: Any) -> Any:
+        run = self._scope.run
+        if self._scope.depth == 1:
+            shape = asking_for(run.output.schema) if run.output and request["output_schema"] is None else None
+            system_instructions = "\n\n".join(filter(None, (system_instructions, run.instructions, shape))) or None
+        files, refusal = Attachments(run, input), None
+        media = media_in(files.outline, run.task.conversation.withheld.get(self.name, ()))
+        # A file that the provider refuses is left out from then on, or it would fail all the rest of its thread.
+        for without in (tries := [frozenset[str](), *suspects(files.outline, media)]):
+            items = await files.items(set(media) - without, in_results=self._is_responses)
+            try:
+                reply = await self._whole(system_instructions=system_instructions, input=items, **request)
+            except Exception as error:
+                why = self.failure(error)
+                if without is tries[-1] or why is None or why.kind not in ("fatal", "overflow"):
+                    raise
+                refusal = refusal or why
+            else:
+                run.report(*withholding(self.name, without, refusal) if without else ())
+                return reply
+
+    async def stream_response(self, instructions: Any, input: Any, settings: Any, *rest: Any, **request: Any) -> Any:
+        files = Attachments(self._scope.run, input)
+        withheld = self._scope.run.task.conversation.withheld.get(self.name, ())
+        items = await files.items(set(media_in(files.outline, withheld)), in_results=self._is_responses)
+        async with aclosing(
+            self.wrapped.stream_response(instructions, items, _counted(settings), *rest, **request)
+        ) as it:
+            async for event in it:
+                yield event
+
+    def failure(self, error: Exception) -> ModelError | None:
+        if isinstance(error, agents.ModelBehaviorError):
+            is_cut_off = "response.incomplete" in error.message or "'length'" in error.message  # as it would be again
+            return ModelError("fatal" if is_cut_off else "garbled", describe(error))
+        return error if isinstance(error, ModelError) else model_error(self.name, error)
+
+    @property
+    def _is_responses(self) -> bool:
+        return isinstance(self.wrapped, agents.OpenAIResponsesModel)
+
+    async def _whole(self, **request: Any) -> Any:
+        # A class that overrides `get_response`, as for a cache or a guard, would be passed by in a stream.
+        if not getattr(self.wrapped.get_response, "__module__", "").startswith("agents."):
+            return await self.wrapped.get_response(**request)
+        request["model_settings"] = _counted(request["model_settings"])
+        run, events = self._scope.run, []
+        async with aclosing(self.wrapped.stream_response(**request)) as stream:
+            async for event in stream:
+                events.append(event)
+                if self._scope.depth == 1 and event.type in (*_TEXT, *_THINKING):
+                    (run.stream if event.type in _TEXT else run.think)(event.delta)
+        return _reply_in(events)
+
+
+def model(scope: Scope, get_model: Any, agent: agents.Agent[Any], run_config: agents.RunConfig) -> _Model:
+    check_agent(agent)  # one that a tool or a handoff makes on the way is seen here for the first time
+    found = get_model(agent, run_config)
+    if scope.model is None or scope.model.wrapped is not found:
+        scope.model = _Model(scope, found)
+    return scope.model  # type: ignore[no-any-return]
+
+
+async def reply(scope: Scope, with_retry: Any, **options: Any) -> agents.ModelResponse:
+    return await _recorded(scope, lambda: with_retry(**options))
+
+
+async def streamed_reply(scope: Scope, stream: Any, **options: Any) -> AsyncIterator[Any]:
+    """For an inner agent that is streamed. Its events come once its reply is stored, and a replay has only the last."""
+    events: list[Any] = []
+
+    async def ask() -> agents.ModelResponse:
+        events[:] = [event async for event in stream(**options | {"on_failure": None})]
+        return _reply_in(events)
+
+    whole = await _recorded(scope, ask)
+    for event in events[:-1]:
+        yield event
+    event = ResponseCompletedEvent.construct(type="response.completed", response=_as_data(whole), sequence_number=0)
+    yield agents.Model.with_turn_decision(event, end_turn=whole.end_turn, checkpoint_reason=whole.checkpoint_reason)
+
+
+def to_its_end(scope: Scope, handle_stream: Any, /, *arguments: Any, **options: Any) -> Any:
+    """From any host but OpenAI, the SDK takes a stream that just stops for a whole reply."""
+    return handle_stream(*arguments, **options | {"require_finish_reason": True})
+
+
+async def _recorded(scope: Scope, ask: Callable[[], Awaitable[agents.ModelResponse]]) -> agents.ModelResponse:
+    run, model, fresh = scope.run, scope.model, list[str]()
+
+    async def attempt() -> tuple[str, Usage, str]:
+        try:
+            whole = await ask()
+        except Exception as error:
+            raise model.failure(error) or ModelError("fatal", describe(error)) from error
+        # A lone surrogate would fail the next request.
+        fresh.append(json.dumps(_as_data(whole), ensure_ascii=False).encode(errors="replace").decode())
+        text = "".join(agents.ItemHelpers.extract_text(item) or "" for item in whole.output)
+        return text if scope.depth == 1 else "", _usage(scope, whole.usage), fresh[-1]
+
+    key = scope.key("reply")
+    label = {"turn": scope.counts["reply"], **scope.label}
+    stored = await run.uncatchably(run.own_model(model.name, label, attempt, key=key))
+    data = json.loads(fresh[-1] if fresh else stored)  # the stored one has secrets masked
+    return _reply_of(Response.construct(**data), **data["decision"])
+
+
+def _as_data(whole: agents.ModelResponse) -> dict[str, Any]:
+    """In the form of the Responses API. Stored replies have it."""
+    items: Any = whole._ordered_output()
+    usage = {name: getattr(whole.usage, name) for name in ("input_tokens", "output_tokens", "total_tokens")}
+    for name in ("input_tokens_details", "output_tokens_details"):
+        usage[name] = getattr(whole.usage, name).model_dump(warnings=False)
+    return {
+        "id": whole.response_id,
+        "output": [it if isinstance(it, dict) else it.to_dict(warnings=False) for it in items],
+        "usage": usage,
+        "decision": {"end_turn": whole.end_turn, "checkpoint_reason": whole.checkpoint_reason},
+    }
+
+
+def _reply_in(events: list[Any]) -> agents.ModelResponse:
+    last = events[-1] if events else None
+    control = getattr(last, "_agents_control", None)
+    decision = {name: getattr(control, name, None) for name in ("end_turn", "checkpoint_reason")}
+    is_whole = last and (last.type == "response.completed" or decision["checkpoint_reason"])
+    if last is None or not is_whole or getattr(control, "rejected", False):
+        raise ModelError("garbled", "The model's stream ended in the middle of the reply.")
+    last.response.output = last.response.output or [it.item for it in events if it.type == "response.output_item.done"]
+    return _reply_of(last.response, **decision)
+
+
+def _reply_of(response: Response, **decision: Any) -> agents.ModelResponse:
+    counts = response.usage.to_dict(warnings=False) if response.usage else {}
+    usage: Any = {name: value for name, value in counts.items() if value and name in vars(agents.Usage())}
+    return agents.ModelResponse._from_provider_output(
+        output=response.output, usage=agents.Usage(requests=1, **usage), response_id=response.id, **decision
+    )
+
+
+def _counted(settings: agents.ModelSettings) -> agents.ModelSettings:
+    """A Chat Completions stream has its usage only when asked, and the SDK asks only OpenAI."""
+    return replace(settings, include_usage=True) if settings.include_usage is None else settings
+
+
+def _usage(scope: Scope, used: agents.Usage) -> Usage:
+    model, details = scope.model, used.input_tokens_details
+    cached, written = details.cached_tokens or 0, getattr(details, "cache_write_tokens", 0) or 0
+    tokens = Tokens(used.input_tokens, used.output_tokens, cached, written)
+    return budgeted(
+        scope.run.task, model.name, priced(tokens, model.name, "openai", model.url) if any(tokens) else None
+    )
