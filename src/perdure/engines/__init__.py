@@ -1,8 +1,9 @@
 """The engines that an agent can be given in place of the orchestrator."""
 
 from perdure.engines.frameworks.langgraph import LangGraph
+from perdure.engines.frameworks.openai_agents import OpenAIAgents
 from perdure.engines.frameworks.pydantic_ai import PydanticAI
 from perdure.engines.programs.claude_code import ClaudeCode
 from perdure.engines.programs.codex import Codex
 
-__all__ = ["ClaudeCode", "Codex", "LangGraph", "PydanticAI"]
+__all__ = ["ClaudeCode", "Codex", "LangGraph", "OpenAIAgents", "PydanticAI"]
