@@ -117,3 +117,10 @@ def test_the_support_desk_runs_with_no_key_and_with_a_hosted_model(perdure):
     lines = script(perdure, "support_desk/desk.py").stdout.splitlines()
     assert lines == ["Approved: Run refund?", "Ticket 31: Sorry.", "Ticket 32: Sorry.", paid]
     assert "data:image/png" in perdure.model.requests[0].text
+
+
+def test_openai_agents_agent(perdure):
+    example(perdure, "openai_agents_agent.py", Call("transfer_to_billing"), Call("refund", order="7", cents=6400))
+    perdure.env["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+    perdure("approve", task := perdure.json("run", "go", status=4)["id"])
+    assert perdure.json("attach", task)["result"] == "done" and perdure.ledger("refunds.txt") == ["7 6400"]

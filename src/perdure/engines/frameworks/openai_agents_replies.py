@@ -10,6 +10,7 @@ from typing import Any
 import agents
 from openai.types.responses import Response, ResponseCompletedEvent
 
+from perdure.core import secrets
 from perdure.core.messages import Usage
 from perdure.engines.frameworks.openai_agents_checks import check_agent
 from perdure.engines.frameworks.openai_agents_files import Attachments
@@ -30,7 +31,10 @@ class _Model:
     def __init__(self, scope: Scope, model: Any) -> None:
         self._scope, self.wrapped = scope, model
         self.name = name if isinstance(name := getattr(model, "model", None), str) else type(model).__name__
-        self.url = str(getattr(getattr(model, "_client", None), "base_url", "")) or None
+        client = getattr(model, "_client", model)
+        self.url = str(getattr(client, "base_url", None) or "") or None
+        if isinstance(key := getattr(client, "api_key", None), str):  # a provider's error may quote it
+            secrets.remember(key)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)

@@ -1,0 +1,306 @@
+"""The promises that hold for an agent of any framework. Each test runs over all of them."""
+
+import json
+import threading
+from base64 import b64encode
+
+import pytest
+from pydantic import BaseModel
+
+from perdure import NOT_HAPPENED, Agent, ConfigError, File, WaitFor
+from perdure.testing import Call, SimulatedRuntime, drill
+
+from support.frameworks import BUILDERS
+from support.model_server import Events, Refuses, Says, delta
+
+pytestmark = pytest.mark.filterwarnings("ignore:Could not generate return schema")  # for File and WaitFor
+
+PHOTO = File(b"\x89PNG a cracked vase", "image/png", "vase.png")
+CHART = File(b"\x89PNG returns by week", "image/png", "returns.png")
+CHARGE, SHIP = Call("charge", order="7"), Call("ship", order="7")
+ASKS = {"ship": {"approval": True}}  # so that a replay comes before it
+
+
+class Total(BaseModel):
+    cents: int
+
+
+@pytest.fixture(params=BUILDERS)
+def builder(request):
+    return BUILDERS[request.param]
+
+
+@pytest.fixture
+def ledger():
+    return []
+
+
+@pytest.fixture
+def theirs(builder, model, ledger):
+    """Makes the framework's own agent, with `charge`, `ship` and the given functions as its tools."""
+
+    def charge(order: str) -> str:
+        """Charge an order."""
+        ledger.append(f"charge {order}")
+        return f"charged {order}"
+
+    async def ship(order: str) -> str:
+        """Ship an order."""
+        ledger.append(f"ship {order}")
+        return f"shipped {order}"
+
+    return lambda *functions: builder.agent(model, [charge, ship, *functions])
+
+
+@pytest.fixture
+def wrapped(builder, theirs):
+    def make(*functions, tools=None, **settings):
+        return Agent("a", engine=builder.engine(theirs(*functions), tools=tools), **settings)
+
+    return make
+
+
+@pytest.fixture
+def drilled(model, ledger):
+    """Drills an agent. Each run begins with no request and an empty ledger."""
+    return lambda agent: drill(agent, "go", lambda: (ledger.clear(), model.requests.clear()))
+
+
+def by_turn(model, **scripts):
+    """For each prompt, a reply for each turn. A model that is asked twice answers alike, with new ids for its calls."""
+
+    def answer(request):
+        messages = request.body["messages"]
+        prompt = next(it["content"] for it in messages if it["role"] == "user")
+        return scripts[prompt][sum(it["role"] == "assistant" for it in messages)]
+
+    model.answer = answer
+
+
+def at_rest(agent, approvals=0):
+    with SimulatedRuntime([agent]) as runtime:
+        task = runtime.submit(agent, "go")
+        for _ in range(approvals):
+            assert kinds(task.wait()) == ["approval"]
+            task.approve()
+        return task.wait()
+
+
+def statuses(task, *tools):
+    return [it["status"] for it in task["operations"] if it["tool"] in (tools or ("charge", "ship"))]
+
+
+def kinds(task):
+    return [it["kind"] for it in task["requests"]]
+
+
+def told(model):
+    return [it["content"] for it in model.requests[-1].body["messages"] if it["role"] == "tool"]
+
+
+def test_no_call_and_no_reply_is_redone_wherever_the_worker_is_lost(model, wrapped, drilled, ledger):
+    by_turn(model, go=[CHARGE, SHIP, "done"])
+    ends = []
+    for task in drilled(wrapped(tools=ASKS)):
+        assert (task["result"], ledger, len(model.requests)) == ("done", ["charge 7", "ship 7"], 3)
+        assert ["UNKNOWN" in it for it in told(model)] == [it == "UNKNOWN" for it in statuses(task)]
+        ends.append(statuses(task))
+    assert ends == [["UNKNOWN", "SUCCEEDED"], ["SUCCEEDED", "UNKNOWN"]]
+
+
+def test_a_model_that_insists_on_an_unknown_call_waits_for_a_person(model, wrapped, drilled, ledger):
+    by_turn(model, go=[CHARGE, CHARGE, "done"])
+    assert (kinds(next(drilled(wrapped()))), ledger) == (["unknown_outcome"], ["charge 7"])
+
+
+def test_a_reconcile_hook_settles_a_call_and_an_idempotent_one_is_rerun(model, wrapped, drilled, ledger):
+    by_turn(model, go=[CHARGE, SHIP, "done"])
+    tools = {"charge": {"reconcile": lambda order: f"found {order}"}, "ship": {"effect": "idempotent"}}
+    ends = [(statuses(task), told(model)[0], len(ledger)) for task in drilled(wrapped(tools=tools))]
+    assert ends == [(["SUCCEEDED"] * 2, "found 7", 2), (["SUCCEEDED"] * 2, "charged 7", 3)]
+
+
+def test_the_calls_of_a_reply_run_side_by_side_and_none_is_repeated(model, wrapped, drilled, ledger):
+    both = threading.Barrier(2, timeout=20)
+
+    def book(seat: str) -> str:
+        """Book a seat."""
+        both.wait(), ledger.append(seat)
+        return f"booked {seat}"
+
+    by_turn(model, go=[[Call("book", seat="a"), Call("book", seat="b")], "done"])
+    for task in drilled(wrapped(book)):
+        assert (task["result"], sorted(ledger)) == ("done", ["a", "b"]) and "UNKNOWN" in statuses(task, "book")
+        assert all(it == f"booked {seat}" or "UNKNOWN" in it for seat, it in zip("ab", told(model), strict=True))
+
+
+@pytest.mark.parametrize("effect", ["unsafe", "idempotent"])
+def test_an_agent_inside_a_tool_repeats_nothing(builder, model, theirs, wrapped, drilled, ledger, effect):
+    inner = theirs()
+
+    async def settle() -> str:
+        """Have billing settle the order."""
+        return await builder.ask(inner, "bill")
+
+    by_turn(model, go=[Call("settle"), "done"], bill=[CHARGE, "billed"])
+    for task in drilled(wrapped(settle, tools={"settle": {"effect": effect}})):
+        assert (ledger, len(statuses(task))) == (["charge 7"], 1) and len(model.requests) <= 4
+        assert told(model) == ["billed"] if effect == "idempotent" else statuses(task, "settle") == ["UNKNOWN"]
+
+
+def test_an_inner_call_waits_for_its_approval_and_its_tokens_count(builder, model, theirs, wrapped, ledger):
+    inner = theirs()
+
+    async def settle() -> str:
+        """Have billing settle the order."""
+        return await builder.ask(inner, "bill")
+
+    by_turn(model, go=[Call("settle"), "done"], bill=[CHARGE, SHIP, Says("billed", input_tokens=50_000)])
+    task = at_rest(wrapped(settle, tools={"settle": {"effect": "idempotent"}, **ASKS}, max_total_tokens=40_000), 1)
+    assert (task["reason"], ledger, len(model.requests)) == ("budget", ["charge 7", "ship 7"], 4)
+
+
+def test_a_timeout_in_an_unsafe_call_leaves_it_unknown(model, wrapped, ledger):
+    def wire() -> str:
+        """Send money to a bank that never answers."""
+        ledger.append("wire")
+        raise TimeoutError
+
+    by_turn(model, go=[Call("wire"), Call("wire"), "done"])
+    assert (kinds(at_rest(wrapped(wire))), ledger) == (["unknown_outcome"], ["wire"])
+
+
+def test_an_approval_frees_the_worker_and_covers_one_call(model, wrapped, ledger):
+    by_turn(model, go=[SHIP, Call("ship", order="8"), "done"])
+    with SimulatedRuntime([wrapped(tools=ASKS)]) as runtime:
+        task = runtime.submit("a", "go")
+        runtime.idle()
+        assert (kinds(task.show()), task.show()["worker"], ledger) == (["approval"], None, [])
+        task.approve(), task.wait(), task.reject()
+        assert (task.result(), ledger, len(model.requests)) == ("done", ["ship 7"], 3)
+    assert "rejected" in told(model)[1]
+
+
+@pytest.mark.parametrize("arguments", [{"dry_run": "false"}, {}])
+def test_a_rule_sees_what_the_tool_gets(model, wrapped, ledger, arguments):
+    def purge(dry_run: bool = False) -> None:
+        """Purge the archive."""
+        ledger.append(dry_run)
+
+    by_turn(model, go=[Call("purge", **arguments), "done"])
+    task = at_rest(wrapped(purge, tools={"purge": {"approval": lambda dry_run: dry_run is False}}))
+    assert (kinds(task), ledger) == (["approval"], [])
+
+
+def test_options_for_a_tool_that_does_not_exist_are_refused_before_any_request(model, wrapped):
+    try:
+        error = at_rest(wrapped(tools={"shipp": {"approval": True}}))["error"]
+    except ConfigError as refusal:
+        error = str(refusal)
+    assert "shipp" in error and "charge" in error and not model.requests
+
+
+def test_an_effect_happens_once_for_a_key_from_the_context(model, wrapped, ledger):
+    by_turn(model, go=[CHARGE, "done"])
+    tools = {"charge": {"once_per": lambda order, ctx: (ctx.context["shop"], order)}}
+    with SimulatedRuntime([wrapped(tools=tools, instructions=lambda context: f"Serve {context['shop']}.")]) as runtime:
+        for shop in ("north", "south", "north"):
+            assert runtime.submit("a", "go", context={"shop": shop, "plan": "heron"}).result() == "done"
+    assert ledger == ["charge 7"] * 2 and "charged 7" in told(model)[0]
+    assert "Serve north." in model.requests[-1].text and "heron" not in model.requests[-1].text
+
+
+def test_work_that_ends_later_is_started_once(model, wrapped, drilled, ledger):
+    def export() -> WaitFor:
+        """Start an export."""
+        ledger.append("export")
+        return WaitFor("exported")
+
+    by_turn(model, go=[Call("export"), "done"])
+    agent = wrapped(export, tools={"export": {"reconcile": lambda: NOT_HAPPENED}})
+    assert [(statuses(task, "export"), len(ledger)) for task in drilled(agent)] == [(["UNKNOWN"], 1)]
+    with SimulatedRuntime([agent]) as runtime:
+        task = runtime.submit(agent, "go")
+        runtime.idle()
+        assert (task.show()["waits_for"], task.show()["worker"]) == ({"kind": "signal", "name": "exported"}, None)
+        runtime.signal("exported", "9 rows")
+        assert (task.result(), len(ledger)) == ("done", 2) and "9 rows" in told(model)[0]
+
+
+def test_a_thread_and_a_fork_each_have_their_own_past_once(model, wrapped, ledger):
+    model.script(CHARGE, "a heron", "an egret", "a stork")
+    with SimulatedRuntime([wrapped()]) as runtime:
+        (first := runtime.submit("a", "which bird?", thread="t")).result()
+        assert runtime.submit("a", "and then?", thread="t").result() == "an egret"
+        assert first.fork("or else?").result() == "a stork"
+    words = ("which bird?", "charged 7", "a heron", "and then?", "or else?")
+    assert [[it.text.count(word) for word in words] for it in model.requests[2:]] == [[1, 1, 1, 1, 0], [1, 1, 1, 0, 1]]
+    assert ledger == ["charge 7"]
+
+
+def test_the_task_after_a_failed_one_hears_what_was_done(model, wrapped, ledger):
+    model.script(CHARGE, Refuses(400), "done")
+    with SimulatedRuntime([wrapped()]) as runtime:
+        assert runtime.submit("a", "charge the heron", thread="t").wait()["reason"] == "model_error"
+        assert runtime.submit("a", "well?", thread="t").result() == "done"
+    assert all(it in model.requests[-1].text for it in ("charge the heron", "charged 7")) and ledger == ["charge 7"]
+
+
+def test_an_outage_is_waited_out_with_no_worker(model, wrapped, ledger):
+    model.script(CHARGE, Refuses(429, headers={"retry-after": 600}), "done")
+    with SimulatedRuntime([wrapped()]) as runtime:
+        task = runtime.submit("a", "go")
+        runtime.idle()
+        assert (task.show()["waits_for"]["kind"], task.show()["worker"]) == ("time", None)
+        runtime.skip("1h")
+        assert (task.result(), ledger, len(model.requests)) == ("done", ["charge 7"], 3)
+
+
+def test_usage_is_counted_once_over_a_replay(model, wrapped):
+    by_turn(model, go=[Says(calls=[SHIP], input_tokens=1000), Says("done", input_tokens=2000)])
+    usage = at_rest(wrapped(tools=ASKS), approvals=1)["usage"]
+    assert (usage["input_tokens"], usage["output_tokens"]) == (3000, 20) and usage["cost_usd"] > 0
+
+
+def test_text_is_seen_before_the_reply_has_ended(model, wrapped):
+    model.script(Events(delta(role="assistant", content="Ye"), seen := threading.Event(), delta("stop", content="s.")))
+    with SimulatedRuntime([wrapped()]) as runtime:
+        text = ""
+        for item in runtime.submit("a", "go").stream():
+            if item["type"] == "chunk":
+                text += item["text"]
+                seen.set()
+    assert text == "Yes."
+
+
+def test_a_typed_result_that_does_not_fit_goes_back_to_the_model_twice(builder, model, wrapped):
+    model.script(*[builder.typed({"cents": "many"})] * 4, builder.typed({"cents": 5}))
+    with SimulatedRuntime([wrapped(output=Total)]) as runtime:
+        assert (runtime.submit("a", "go").wait()["reason"], len(model.requests)) == ("bad_output", 3)
+        assert runtime.submit("a", "go").result() == Total(cents=5) and "integer" in model.requests[-1].text
+
+
+def test_files_reach_the_model_after_a_replay_and_stay_out_of_the_log(model, wrapped):
+    def draw() -> File:
+        """Draw a chart."""
+        return CHART
+
+    model.script(Call("draw"), SHIP, "done")
+    with SimulatedRuntime([wrapped(draw, tools=ASKS)]) as runtime:
+        task = runtime.submit("a", "look", thread="t", files=[PHOTO])
+        task.wait(), task.approve(), task.result()
+        runtime.submit("a", "again", thread="t").result()
+        log = json.dumps(list(task.events(follow=False)))
+    texts = [log, *(it.text for it in model.requests)]
+    counts = [[text.count(b64encode(file.data).decode()) for file in (PHOTO, CHART)] for text in texts]
+    assert counts == [[0, 0], [1, 0], [1, 1], [1, 1], [1, 1]]
+
+
+def test_half_a_character_in_a_reply_or_a_result_fails_nothing(model, wrapped, ledger):
+    def read() -> str:
+        """Read a torn label."""
+        return "torn \ud83d"
+
+    by_turn(model, go=[["Well \ud83d", Call("read")], SHIP, "done \ud83d"])
+    task = at_rest(wrapped(read, tools=ASKS), approvals=1)
+    assert (task["error"], task["result"][:4], ledger) == (None, "done", ["ship 7"])

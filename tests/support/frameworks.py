@@ -1,0 +1,59 @@
+"""The same agent in each framework that Perdure wraps, on the scripted model server."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+import agents
+import httpx2
+import pydantic_ai
+from openai import AsyncOpenAI
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from perdure import engines
+from perdure.testing import Call
+
+from support.model_server import KEY
+
+agents.set_tracing_disabled(True)
+os.environ["LANGSMITH_TRACING"] = "false"
+
+# It keeps no connection, since one would outlive the event loop of its test.
+HTTP = httpx2.AsyncClient(limits=httpx2.Limits(max_keepalive_connections=0), trust_env=False)
+
+
+class Builder(NamedTuple):
+    agent: Callable  # of the server and plain functions, in the framework's own terms
+    engine: Callable  # of that agent, and the engine's options
+    ask: Callable  # runs that agent on a prompt as its own users do, and gives its text
+    typed: Callable  # what a model says to give this JSON object as a typed result
+
+
+def client_of(server):
+    return AsyncOpenAI(base_url=server.url, api_key=KEY, max_retries=0, http_client=HTTP)
+
+
+def pydantic_agent(server, functions):
+    model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client_of(server)))
+    return pydantic_ai.Agent(model, tools=functions)
+
+
+async def ask_pydantic(agent, prompt):
+    return (await agent.run(prompt)).output
+
+
+def sdk_agent(server, functions):
+    model = agents.OpenAIChatCompletionsModel("gpt-4o", client_of(server))
+    return agents.Agent("clerk", model=model, tools=list(map(agents.function_tool, functions)))
+
+
+async def ask_sdk(agent, prompt):
+    return (await agents.Runner.run(agent, prompt)).final_output
+
+
+BUILDERS = {
+    "pydantic-ai": Builder(pydantic_agent, engines.PydanticAI, ask_pydantic, lambda it: Call("final_result", **it)),
+    "openai-agents": Builder(sdk_agent, engines.OpenAIAgents, ask_sdk, json.dumps),
+}
