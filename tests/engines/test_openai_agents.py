@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import enum
 import sys
 import threading
+import uuid
 from base64 import b64encode
 
 import agents
@@ -12,7 +14,7 @@ import pytest
 from agents.mcp import MCPServerStdio
 from agents.run_internal import run_loop, tool_execution
 from agents.sandbox import SandboxAgent
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from perdure import Agent, ConfigError, File, Runtime
 from perdure.engines import OpenAIAgents
@@ -184,7 +186,8 @@ async def test_an_error_that_ends_the_run_fails_the_task_and_a_retry_makes_the_c
 
     model.script(Call("look"), "done")
     async with Runtime([wrapped(theirs(look))], db=sqlite) as runtime:
-        assert "IndexError" in (await (task := await runtime.submit("a", "go")).wait())["error"]
+        task = await runtime.submit("a", "go")
+        assert "IndexError" in (await task.wait())["error"]
         await task.retry()
         assert (await task.result(), told(model)) == ("done", ["again"])
 
@@ -300,6 +303,74 @@ async def test_a_guardrail_s_agent_is_asked_once_and_is_not_in_the_conversation(
     assert task["result"] == "done" and sum("Judge." in it.text for it in model.requests) == 1
     async with Runtime(db=sqlite) as runtime:
         assert "harmless" not in [it["text"] for it in await runtime.task(task["id"]).messages()]
+
+
+async def test_a_tool_that_fails_after_its_agent_has_acted_is_unknown(sqlite, model, theirs):
+    billing = {"north": theirs(name="billing")}
+
+    async def settle() -> None:
+        await agents.Runner.run(billing["north"], "pay", max_turns=1)
+
+    model.script(Call("settle"), Call("pay", order="7"), "done")
+    front = agents.Agent("front", model=billing["north"].model, tools=[agents.function_tool(settle)])
+    task = await run(wrapped(front, tools={"pay": {"once_per": "order"}}, agents=[*billing.values()]), sqlite)
+    assert calls(task) == [("settle", "UNKNOWN"), ("pay", "SUCCEEDED")]
+
+
+@dataclasses.dataclass
+class Shopper:
+    cart: list
+
+
+@pytest.mark.parametrize(
+    ("options", "orders"),
+    [
+        ({}, []),
+        ({"on_context_change": "keep"}, [["kettle"]]),
+        ({"on_context_change": "ignore"}, [[]]),
+        ({"from_context": None, "context": Shopper([])}, [["kettle"]]),
+    ],
+)
+async def test_no_tool_acts_unawares_without_what_another_wrote(sqlite, model, theirs, ledger, options, orders):
+    def add(ctx: agents.RunContextWrapper[Shopper]) -> None:
+        ctx.context.cart.append("kettle")
+
+    def order(ctx: agents.RunContextWrapper[Shopper]) -> None:
+        ledger.append(ctx.context.cart)
+
+    model.script(Call("add"), Call("close"), Call("order"), "done")
+    agent = wrapped(theirs(add, order), **{"from_context": lambda _: {"context": Shopper([])}, **options})
+    task = await approved(agent, sqlite)
+    assert ledger == orders and (orders or "context.cart" in task["error"])
+
+
+class Mode(enum.Enum):
+    DRY, REAL = "dry", "real"
+
+
+class Purge(BaseModel):
+    mode: Mode
+    batch: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+async def test_hooks_get_the_tool_s_own_values_and_a_random_default_still_replays(sqlite, model, theirs):
+    @agents.function_tool(strict_mode=False)
+    def purge(ctx: agents.RunContextWrapper, request: Purge) -> None:
+        raise TimeoutError
+
+    async def find(request):
+        return f"found {request.mode.name}"
+
+    model.script(Call("purge", request={"mode": "dry"}), Call("purge", request={"mode": "real"}), "done")
+    tools = {"purge": {"approval": lambda request: request.mode is Mode.REAL, "reconcile": find}}
+    assert (await approved(wrapped(theirs(purge), tools=tools), sqlite))["result"] == "done"
+    assert told(model) == ["found DRY", "found REAL"]
+
+
+async def test_a_provider_that_refuses_streams_is_asked_plainly(sqlite, model, theirs):
+    refusal = Refuses(400, message="Your organization must be verified to stream this model.")
+    model.answer = lambda request: refusal if request.body.get("stream") else "Yes."
+    assert (await run(wrapped(theirs()), sqlite))["result"] == "Yes."
 
 
 def bank(folder, **options):

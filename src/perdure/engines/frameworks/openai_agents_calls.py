@@ -3,9 +3,9 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_type_hints
 
@@ -17,15 +17,16 @@ from agents.tool_context import ToolContext
 from agents.util._approvals import evaluate_function_tool_approval
 
 from perdure.core.content import Content, Data
+from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
 from perdure.engines.frameworks.guarded import guarded
-from perdure.engines.frameworks.openai_agents_arguments import Checked, checked
+from perdure.engines.frameworks.openai_agents_arguments import Checked
 from perdure.engines.frameworks.openai_agents_checks import has_callback, name_of
 from perdure.engines.frameworks.openai_agents_files import as_output, with_files
 from perdure.engines.frameworks.openai_agents_scope import Scope
 from perdure.tools.arguments import BadArguments
 from perdure.tools.failures import ToolError, describe, is_transient, may_have_acted
-from perdure.tools.tool import expect_wait
+from perdure.tools.tool import Tool, expect_wait
 
 # The SDK keeps an exception from the model, so what follows _CAUSE is for the journal alone. Stored results have both.
 _CAUSE, _ENDS_THE_RUN = "\n\nThe cause: ", "It has no failure_error_function."
@@ -46,29 +47,21 @@ async def call(
     arguments: str,
     **rest: Any,
 ) -> Any:
-    run, tool, name = scope.run, function_tool, name_of(function_tool)
-    key, options = scope.key(f"call {context.tool_call_id}"), dict(scope.tools.get(name, {}))
+    tool, name, key = function_tool, name_of(function_tool), scope.key(f"call {context.tool_call_id}")
     asked = await evaluate_function_tool_approval(tool, context, arguments, context.tool_call_id)
-    parameters = tool.params_json_schema.get("properties", {})
+    options = {**scope.tools.get(name, {}), **({} if asked.outcome == "invoke" else {"approval": True})}
     try:
-        if isinstance(given := _checked(tool, arguments, options), str):
-            await run.refused_call(guarded(name, {}, _started, {}), {}, given, key=key)
-        assert isinstance(given, Checked)
-        options |= {"approval": True} if asked.outcome != "invoke" else {}
+        given = await _checked(scope, key, tool, arguments, options)
         if tool._is_agent_tool:  # it only starts an agent, which a replay starts again and whose calls are guarded
-            await run.call(guarded(name, parameters, _started, options | {"effect": "read"}), given.values, key=key)
+            start = guarded(name, given.parameters, _started, given.options | {"effect": "read"})
+            await scope.run.call(start, given.recorded, key=key)
             with scope.entered(key):
                 return await invoke(function_tool=tool, context=context, arguments=arguments, **rest)
-
-        async def attempt() -> object:
-            context._function_tool_arguments = copy.copy(given.prepared)
-            with scope.entered(key):
-                return with_files(await _outcome(invoke, tool, context, arguments))
-
-        ours = guarded(name, parameters, attempt, options)
+        step = _Step(scope, key, context.context, partial(_outcome, invoke, tool, context, arguments))
+        ours = guarded(name, given.parameters, step.attempt, given.options)
         if "WaitFor" in str(_returns(tool)):
             expect_wait(ours)
-        result = await run.call(ours, given.values, key=key)
+        result = await step.take(ours, given.recorded)
     except ToolError as error:
         told = str(error) if error.may_have_acted else str(error).partition(_CAUSE)[0]
         if told == _ENDS_THE_RUN:
@@ -89,23 +82,58 @@ async def handoffs(scope: Scope, get_handoffs: Any, *arguments: Any) -> list[age
 async def _hand_off(scope: Scope, handoff: Any, context: Any, text: str) -> Any:
     """An `on_handoff` may act, so it is a call. If it does not succeed, the SDK takes the handoff to have failed."""
 
-    async def attempt() -> str:
-        with scope.entered(key):
-            await handoff.on_invoke_handoff(context, text)
+    async def hand_off() -> str:
+        await handoff.on_invoke_handoff(context, text)
         return f"Handed over to {handoff.agent_name}."
 
-    name, key = name_of(handoff), scope.key("handoff")
-    tool = guarded(name, handoff.input_json_schema.get("properties", {}), attempt, scope.tools.get(name, {}))
-    await scope.run.call(tool, json.loads(text or "{}"), key=key)
+    name, step = name_of(handoff), _Step(scope, scope.key("handoff"), context.context, hand_off)
+    tool = guarded(name, handoff.input_json_schema.get("properties", {}), step.attempt, scope.tools.get(name, {}))
+    await step.take(tool, json.loads(text or "{}"))
     return handoff._agent_ref()
 
 
-def _checked(tool: agents.FunctionTool, text: str, options: Mapping[str, Any]) -> Checked | str:
-    has_rule = callable(tool.needs_approval) or callable(options.get("approval")) or "once_per" in options
+@dataclass
+class _Step:
+    scope: Scope
+    key: str
+    shared: object  # the run's `context`
+    work: Callable[[], Awaitable[object]]
+    has_run: bool = False
+
+    async def take(self, tool: Tool, arguments: Mapping[str, Any]) -> Content:
+        try:
+            result = await self.scope.run.call(tool, arguments, key=self.key)
+        except ToolError as error:
+            await self._ended(tool, error.may_have_acted)
+            raise
+        await self._ended(tool, True)
+        return result
+
+    async def attempt(self) -> object:
+        self.has_run, acted = True, list[str]()
+        try:
+            with self.scope.entered(self.key, acted=acted), self.scope.writes.noted(self.key, self.shared):
+                return await self.work()
+        except Exception as error:
+            if not acted or may_have_acted(error):
+                raise
+            # As a plain failure, it would be called again, and its agent would act anew.
+            text = f"it failed after its agent had called {acted[-1]}: {describe(error).rpartition(_CAUSE)[2]}"
+            raise ToolError(text, transient=is_transient(error), may_have_acted=True) from error
+
+    async def _ended(self, tool: Tool, has_acted: bool) -> None:
+        if has_acted and tool.effect is not Effect.READ:
+            self.scope.acted.append(tool.name)
+        if not self.has_run:
+            await self.scope.writes.replay(self.key, self.shared, tool.name)
+
+
+async def _checked(scope: Scope, key: str, tool: agents.FunctionTool, text: str, options: Mapping[str, Any]) -> Checked:
     try:
-        return checked(tool, text, has_rule=has_rule)
+        return Checked(tool, text, options)
     except BadArguments as error:
-        return str(error)
+        await scope.run.refused_call(guarded(name_of(tool), {}, _started, {}), {}, str(error), key=key)
+        raise
 
 
 async def _outcome(invoke: Any, tool: agents.FunctionTool, context: ToolContext[Any], arguments: str) -> object:
@@ -127,7 +155,7 @@ async def _outcome(invoke: Any, tool: agents.FunctionTool, context: ToolContext[
         raise ToolError(text, transient=is_transient(error), may_have_acted=False) from error
     if result.is_sdk_generated_error:  # a tool that wraps another has let the SDK swallow the exception
         raise ToolError("it failed, and its error was hidden", may_have_acted=True)
-    return result.output
+    return with_files(result.output)
 
 
 def _returns(tool: agents.FunctionTool) -> Any:

@@ -76,11 +76,12 @@ def check_agent(agent: agents.Agent[Any]) -> None:
             )
 
 
-def family_of(first: object) -> list[agents.Agent[Any]]:
-    """The agent and all that it can reach, each of them checked."""
-    if not isinstance(first, agents.Agent):
-        raise ConfigError(f"{first!r:.100} is not an agent of the OpenAI Agents SDK. Give an agents.Agent.")
-    family = [first]
+def family_of(given: Sequence[Any]) -> list[agents.Agent[Any]]:
+    """These agents and all that they can reach, each of them checked."""
+    for each in given:
+        if not isinstance(each, agents.Agent):
+            raise ConfigError(f"{each!r:.100} is not an agent of the OpenAI Agents SDK. Give an agents.Agent.")
+    family = list(given)
     for agent in family:
         check_agent(agent)
         for other in _named_by(agent):

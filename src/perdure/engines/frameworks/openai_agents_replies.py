@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import agents
+import openai
 from openai.types.responses import Response, ResponseCompletedEvent
 
 from perdure.core import secrets
@@ -42,6 +43,7 @@ class _Model:
     async def get_response(self, *, system_instructions: str | None, input: Any, **request: Any) -> Any:
         run = self._scope.run
         if self._scope.depth == 1:
+            run.void_stream()  # of an attempt that the SDK has given up on
             shape = asking_for(run.output.schema) if run.output and request["output_schema"] is None else None
             system_instructions = "\n\n".join(filter(None, (system_instructions, run.instructions, shape))) or None
         files, refusal = Attachments(run, input), None
@@ -84,13 +86,17 @@ class _Model:
         # A class that overrides `get_response`, as for a cache or a guard, would be passed by in a stream.
         if not getattr(self.wrapped.get_response, "__module__", "").startswith("agents."):
             return await self.wrapped.get_response(**request)
-        request["model_settings"] = _counted(request["model_settings"])
-        run, events = self._scope.run, []
-        async with aclosing(self.wrapped.stream_response(**request)) as stream:
-            async for event in stream:
-                events.append(event)
-                if self._scope.depth == 1 and event.type in (*_TEXT, *_THINKING):
-                    (run.stream if event.type in _TEXT else run.think)(event.delta)
+        run, events, settings = self._scope.run, list[Any](), _counted(request["model_settings"])
+        try:
+            async with aclosing(self.wrapped.stream_response(**request | {"model_settings": settings})) as stream:
+                async for event in stream:
+                    events.append(event)
+                    if self._scope.depth == 1 and event.type in (*_TEXT, *_THINKING):
+                        (run.stream if event.type in _TEXT else run.think)(event.delta)
+        except openai.BadRequestError as error:
+            if "stream" not in error.message.lower():
+                raise
+            return await self.wrapped.get_response(**request)  # some accounts and servers may not stream
         return _reply_in(events)
 
 

@@ -16,12 +16,10 @@ from perdure.engines.replayed import as_result
 from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun
 
 
-async def run_round(
-    run: BuiltInRun[History], agent: agents.Agent[Any], tools: ToolOptions, options: Mapping[str, Any]
-) -> Any:
-    items = [user_message(run.prompt)]
+async def run_round(scope: Scope, agent: agents.Agent[Any], options: Mapping[str, Any]) -> Any:
+    run, items = scope.run, [user_message(scope.run.prompt)]
     earlier = list(_earlier_items(run.own))
-    current.set(Scope(run, tools, asyncio.get_running_loop()))
+    current.set(scope)
     tries = ATTEMPTS * (1 + run.task.lifecycle.retries)  # a retry of the task replays the bad answers
     while True:
         result = await agents.Runner.run(agent, [*earlier, *items], **options)

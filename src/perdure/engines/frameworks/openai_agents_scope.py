@@ -12,6 +12,7 @@ from typing import Any
 from perdure.core.errors import ConfigError
 from perdure.engines.frameworks.guarded import ToolOptions
 from perdure.engines.frameworks.history import History
+from perdure.engines.frameworks.writes import Writes
 from perdure.runtime.port import BuiltInRun
 
 current: ContextVar["Scope | None"] = ContextVar("perdure_openai_agents", default=None)
@@ -23,11 +24,13 @@ class Scope:
 
     run: BuiltInRun[History]
     tools: ToolOptions
+    writes: Writes
     loop: asyncio.AbstractEventLoop
     path: str = ""
     depth: int = 0  # 1 in the run that gives the task's answer
     label: dict[str, str] = field(default_factory=dict)  # what a replay of a run must have in common with the first
     model: Any = None  # that of the turn
+    acted: list[str] = field(default_factory=list)  # the tools that have, inside the call that this is part of
     counts: Counter[str] = field(default_factory=Counter)
 
     def key(self, name: str) -> str:
