@@ -8,6 +8,8 @@ from typing import NamedTuple
 import agents
 import httpx2
 import pydantic_ai
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
 from openai import AsyncOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -53,7 +55,17 @@ async def ask_sdk(agent, prompt):
     return (await agents.Runner.run(agent, prompt)).final_output
 
 
+def graph_agent(server, functions):
+    options = {"base_url": server.url, "api_key": KEY, "max_retries": 0, "http_async_client": HTTP}
+    return create_agent(ChatOpenAI(model="gpt-4o", use_responses_api=False, **options), functions)
+
+
+async def ask_graph(graph, prompt):
+    return (await graph.ainvoke({"messages": [("user", prompt)]}))["messages"][-1].text
+
+
 BUILDERS = {
+    "langgraph": Builder(graph_agent, engines.LangGraph, ask_graph, json.dumps),
     "pydantic-ai": Builder(pydantic_agent, engines.PydanticAI, ask_pydantic, lambda it: Call("final_result", **it)),
     "openai-agents": Builder(sdk_agent, engines.OpenAIAgents, ask_sdk, json.dumps),
 }
