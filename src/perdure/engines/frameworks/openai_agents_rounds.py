@@ -1,6 +1,5 @@
 """An SDK agent's work on one prompt. After any stop it starts again from the prompt, and the log answers it."""
 
-import asyncio
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,12 +7,11 @@ import agents
 
 from perdure.core.content import Content
 from perdure.core.errors import ConfigError, TaskFailed
-from perdure.engines.frameworks.guarded import ToolOptions
 from perdure.engines.frameworks.history import History
 from perdure.engines.frameworks.openai_agents_files import user_message
 from perdure.engines.frameworks.openai_agents_scope import Scope, current
 from perdure.engines.replayed import as_result
-from perdure.runtime.port import ATTEMPTS, BadOutput, BuiltInRun
+from perdure.runtime.port import ATTEMPTS, BadOutput
 
 
 async def run_round(scope: Scope, agent: agents.Agent[Any], options: Mapping[str, Any]) -> Any:
