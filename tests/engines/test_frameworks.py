@@ -160,6 +160,43 @@ def test_an_inner_call_waits_for_its_approval_and_its_tokens_count(builder, mode
     assert (task["reason"], ledger, len(model.requests)) == ("budget", ["charge 7", "ship 7"], 4)
 
 
+def test_an_unsafe_tool_goes_on_after_an_inner_wait_only_on_a_person_s_word(builder, model, theirs, wrapped, ledger):
+    inner = theirs()
+
+    async def settle() -> str:
+        """Have billing settle the order."""
+        return await builder.ask(inner, "bill")
+
+    by_turn(model, go=[Call("settle"), "done"], bill=[CHARGE, SHIP, "billed"])
+    with SimulatedRuntime([wrapped(settle, tools=ASKS)]) as runtime:
+        (task := runtime.submit("a", "go")).wait(), task.approve()
+        assert kinds(task.wait()) == ["unknown_outcome"]
+        task.resolve(happened=False)
+        assert (task.result(), ledger, told(model)) == ("done", ["charge 7", "ship 7"], ["billed"])
+
+
+@pytest.mark.parametrize("control", ["pause", "cancel"])
+def test_a_pause_or_a_cancel_lets_a_running_call_end_and_starts_nothing(model, wrapped, ledger, control):
+    begun, may_end = threading.Event(), threading.Event()
+
+    def pack() -> str:
+        """Pack the order."""
+        begun.set(), may_end.wait(20), ledger.append("pack")
+        return "packed"
+
+    by_turn(model, go=[Call("pack"), SHIP, "done"])
+    with SimulatedRuntime([wrapped(pack)]) as runtime:
+        task = runtime.submit("a", "go")
+        assert begun.wait(20)
+        (stopping := threading.Thread(target=getattr(task, control))).start()
+        assert any(control in it["type"] for it in task.events())  # it waits for the request to be in the log
+        may_end.set(), stopping.join()
+        assert (statuses(task.show(), "pack", "ship"), ledger, len(model.requests)) == (["SUCCEEDED"], ["pack"], 1)
+        if control == "pause":
+            task.resume()
+            assert (task.result(), ledger) == ("done", ["pack", "ship 7"])
+
+
 def test_a_timeout_in_an_unsafe_call_leaves_it_unknown(model, wrapped, ledger):
     def wire() -> str:
         """Send money to a bank that never answers."""

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 
 from perdure import Agent, ConfigError, File, Runtime
 from perdure.engines import OpenAIAgents
-from perdure.testing import Call, drill
+from perdure.testing import Call, SimulatedRuntime, drill
 
 from support.frameworks import client_of
 from support.model_server import KEY, Events, Refuses, Says, delta, events_of
@@ -277,6 +277,30 @@ def test_two_agents_as_tools_at_once_each_get_their_own_replies(model, theirs, l
     for task in drill(wrapped(theirs(ask), tools={"close": {"effect": "read"}}), "go", ledger.clear):
         assert (task["result"], told(model)) == ("done", ["settled 7", "settled 8"])
         assert len(set(ledger)) == len(ledger) >= calls(task).count(("pay", "SUCCEEDED"))
+
+
+def test_an_inner_agent_goes_on_while_another_still_waits(model, theirs, ledger):
+    def answer(request):
+        prompt, turns = request.body["messages"][0]["content"], request.text.count('"tool_calls"')
+        if prompt == "go":
+            return [Call("ask", input="7"), Call("ask", input="8")]
+        return [*[Call("pay", order=prompt)] * (4 if prompt == "8" else 0), Call("close"), "settled"][turns]
+
+    model.answer = answer
+    with SimulatedRuntime([wrapped(theirs(theirs(name="billing").as_tool("ask", "")))]) as runtime:
+        task = runtime.submit("a", "go")
+        runtime.idle()
+        task.approve(request=task.show()["requests"][1]["id"]), runtime.idle()
+        assert [status for tool, status in calls(task.show()) if tool == "close"] == ["NOT_STARTED", "SUCCEEDED"]
+    assert ledger == ["8"] * 4
+
+
+@pytest.mark.parametrize("wire", ["responses"])
+async def test_a_hosted_tool_s_request_for_approval_is_not_taken_for_an_answer(sqlite, model, theirs):
+    item = {"type": "mcp_approval_request", "id": "r1", "server_label": "bank", "name": "pay", "arguments": "{}"}
+    model.script(Events({"type": "response.completed", "response": {"id": "resp_1", "output": [item]}}))
+    hosted = agents.HostedMCPTool({"type": "mcp", "server_label": "bank", "server_url": model.url})
+    assert "on_approval_request" in (await run(wrapped(theirs(hosted)), sqlite))["error"]
 
 
 async def test_an_agent_that_a_sync_tool_runs_is_guarded(sqlite, model, theirs, ledger):

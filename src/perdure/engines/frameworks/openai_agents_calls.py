@@ -19,6 +19,8 @@ from agents.util._approvals import evaluate_function_tool_approval
 from perdure.core.content import Content, Data
 from perdure.core.effects import Effect
 from perdure.core.errors import ConfigError
+from perdure.core.events import Outcome
+from perdure.core.journal import Operation
 from perdure.engines.frameworks.guarded import guarded
 from perdure.engines.frameworks.openai_agents_arguments import Checked
 from perdure.engines.frameworks.openai_agents_checks import has_callback, name_of
@@ -101,29 +103,37 @@ class _Step:
     has_run: bool = False
 
     async def take(self, tool: Tool, arguments: Mapping[str, Any]) -> Content:
+        if self._inner_calls():  # only this operation replays them, so a person is asked now, not at the model's repeat
+            tool.on_unknown = "ask"
         try:
             result = await self.scope.run.call(tool, arguments, key=self.key)
-        except ToolError as error:
-            await self._ended(tool, error.may_have_acted)
+        except ToolError:
+            await self._write_again(tool)
             raise
-        await self._ended(tool, True)
+        await self._write_again(tool)
         return result
 
     async def attempt(self) -> object:
-        self.has_run, acted = True, list[str]()
+        self.has_run = True
         try:
-            with self.scope.entered(self.key, acted=acted), self.scope.writes.noted(self.key, self.shared):
+            with self.scope.entered(self.key), self.scope.writes.noted(self.key, self.shared):
                 return await self.work()
         except Exception as error:
-            if not acted or may_have_acted(error):
+            acts = [it.tool for it in self._inner_calls() if it.attempts and it.status is not Outcome.FAILED]
+            if not acts or may_have_acted(error):
                 raise
             # As a plain failure, it would be called again, and its agent would act anew.
-            text = f"it failed after its agent had called {acted[-1]}: {describe(error).rpartition(_CAUSE)[2]}"
+            text = f"it failed after its agent had called {acts[-1]}: {describe(error).rpartition(_CAUSE)[2]}"
             raise ToolError(text, transient=is_transient(error), may_have_acted=True) from error
 
-    async def _ended(self, tool: Tool, has_acted: bool) -> None:
-        if has_acted and tool.effect is not Effect.READ:
-            self.scope.acted.append(tool.name)
+    def _inner_calls(self) -> list[Operation]:
+        """Those of the agents that the tool has run, but for reads."""
+        task = self.scope.run.task
+        own = {step.operation for step in task.steps.recorded if step.key == self.key}
+        inner = [task.operation(step.operation) for step in task.steps.recorded if step.parent in own]
+        return [it for it in inner if it.tool != "model" and it.effect is not Effect.READ]
+
+    async def _write_again(self, tool: Tool) -> None:
         if not self.has_run:
             await self.scope.writes.replay(self.key, self.shared, tool.name)
 

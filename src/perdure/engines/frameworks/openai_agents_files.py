@@ -54,7 +54,9 @@ class Attachments:
                 if field == "output" and not in_results:
                     end = next((it for it in range(place, len(items)) if _field_of(items[it]) != "output"), len(items))
                     moved.setdefault(end, [])[:0] = [part for part in parts if part["type"] != "input_text"]
-                    parts = [new if new["type"] == "input_text" else old for old, new in zip(item[field], parts)]  # noqa: B905
+                    parts = [
+                        new if new["type"] == "input_text" else old for old, new in zip(item[field], parts, strict=True)
+                    ]
                 items[place] = {**item, field: parts}
         for place in sorted(filter(moved.get, moved), reverse=True):
             items.insert(place, {"role": "user", "content": moved[place]})
@@ -75,7 +77,9 @@ def _field_of(item: Any) -> str:
 
 
 def _text_of(part: Any) -> str:
-    return line_of(ref_of(part)) if isinstance(part, File | FileRef) else Content(part).text
+    """Stored items have a file's line, so its form never changes."""
+    ref = ref_of(part) if isinstance(part, File | FileRef) else None
+    return f"[file {ref.file} {ref.media_type} {ref.name or ''}]" if ref else Content(part).text
 
 
 def _parts_in(value: object) -> list[Any] | None:
@@ -99,7 +103,3 @@ def _as_input(part: Any) -> dict[str, Any]:
     if part.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": url, "detail": "auto"}
     return {"type": "input_file", "file_data": url, "filename": part.name or "file.pdf"}
-
-
-def line_of(ref: FileRef) -> str:
-    return f"[file {ref.file} {ref.media_type} {ref.name or ''}]"

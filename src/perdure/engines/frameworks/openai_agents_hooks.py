@@ -13,9 +13,11 @@ from importlib.metadata import version
 from typing import Any
 
 from perdure.core.errors import ConfigError
+from perdure.core.secrets import scrub
 from perdure.engines.frameworks.openai_agents_scope import Scope, current, digest
 
 _LOOP, _TOOLS = "agents.run_internal.run_loop", "agents.run_internal.tool_execution"
+_CHAT_STREAM = "agents.models.chatcmpl_stream_handler.ChatCmplStreamHandler.handle_stream"
 
 # Each name, with a function that must still call it by that name, or else with None.
 _NEEDED = {
@@ -29,9 +31,10 @@ _NEEDED = {
     f"{_TOOLS}._invoke_function_tool_with_metadata": (
         f"{_TOOLS}._FunctionToolBatchExecutor._invoke_tool_and_run_post_invoke"
     ),
-    "agents.models.chatcmpl_stream_handler.ChatCmplStreamHandler.handle_stream": None,
+    _CHAT_STREAM: None,
     "agents._function_tool_arguments.FunctionToolApproval": None,
     "agents.tool._FailureHandlingFunctionToolInvoker.prepare_arguments": None,
+    "agents.util._approvals.evaluate_function_tool_approval": None,
     "agents.tool._FunctionToolInvocationResult": None,
     "agents.tool.set_function_tool_failure_error_function": None,
     "agents.tool.maybe_invoke_function_tool_failure_error_function": None,
@@ -56,9 +59,15 @@ def install() -> None:
     from perdure.engines.frameworks import openai_agents_calls as calls
     from perdure.engines.frameworks import openai_agents_replies as replies
 
-    hooks: Any = _run, _run_streamed, replies.model, calls.handoffs, replies.reply, replies.streamed_reply
-    for name, hook in zip(_NEEDED, (*hooks, calls.let_through, calls.call, replies.to_its_end), strict=False):
-        _replace(name, hook)
+    _replace("agents.run.AgentRunner.run", _run)
+    _replace("agents.run.AgentRunner.run_streamed", _run_streamed)
+    _replace(f"{_LOOP}.get_model", replies.model)
+    _replace(f"{_LOOP}.get_response_with_retry", replies.reply)
+    _replace(f"{_LOOP}.stream_response_with_retry", replies.streamed_reply)
+    _replace(_CHAT_STREAM, replies.to_its_end)
+    _replace(f"{_LOOP}.get_handoffs", calls.handoffs)
+    _replace(f"{_TOOLS}._invoke_function_tool_with_metadata", calls.call)
+    _replace(f"{_TOOLS}.evaluate_function_tool_approval", calls.let_through)
 
 
 def _is_there(name: str, caller: str | None) -> bool:
@@ -99,5 +108,5 @@ def _run_streamed(scope: Scope, run: Any, runner: object, starting_agent: Any, i
 
 def _run_of(scope: Scope, agent: Any, input: object) -> Any:
     """Two runs of one agent are told apart by their order, so a replay that swaps them must not get their replies."""
-    label = {"input": digest(json.dumps(input, default=lambda _: None))} if scope.depth else {}
+    label = {"input": digest(scrub(json.dumps(input, default=lambda _: None)))} if scope.depth else {}
     return scope.entered(scope.key(f"run {agent.name}"), label=label)

@@ -30,7 +30,6 @@ class Scope:
     depth: int = 0  # 1 in the run that gives the task's answer
     label: dict[str, str] = field(default_factory=dict)  # what a replay of a run must have in common with the first
     model: Any = None  # that of the turn
-    acted: list[str] = field(default_factory=list)  # the tools that have, inside the call that this is part of
     counts: Counter[str] = field(default_factory=Counter)
 
     def key(self, name: str) -> str:
