@@ -1,5 +1,6 @@
 """The promises that hold for an agent of any framework. Each test runs over all of them."""
 
+import asyncio
 import json
 import threading
 from base64 import b64encode
@@ -84,6 +85,13 @@ def at_rest(agent, approvals=0):
             assert kinds(task.wait()) == ["approval"]
             task.approve()
         return task.wait()
+
+
+def stop_during_a_call(task, control, begun, may_go_on):
+    assert begun.wait(20)
+    (stopping := threading.Thread(target=getattr(task, control))).start()
+    assert any(control in it["type"] for it in task.events())  # it waits for the request to be in the log
+    may_go_on.set(), stopping.join()
 
 
 def statuses(task, *tools):
@@ -186,15 +194,25 @@ def test_a_pause_or_a_cancel_lets_a_running_call_end_and_starts_nothing(model, w
 
     by_turn(model, go=[Call("pack"), SHIP, "done"])
     with SimulatedRuntime([wrapped(pack)]) as runtime:
-        task = runtime.submit("a", "go")
-        assert begun.wait(20)
-        (stopping := threading.Thread(target=getattr(task, control))).start()
-        assert any(control in it["type"] for it in task.events())  # it waits for the request to be in the log
-        may_end.set(), stopping.join()
+        stop_during_a_call(task := runtime.submit("a", "go"), control, begun, may_end)
         assert (statuses(task.show(), "pack", "ship"), ledger, len(model.requests)) == (["SUCCEEDED"], ["pack"], 1)
         if control == "pause":
             task.resume()
             assert (task.result(), ledger) == ("done", ["pack", "ship 7"])
+
+
+def test_a_pause_lets_the_agent_inside_an_unsafe_tool_finish(builder, model, theirs, wrapped, ledger):
+    inner, begun, may_go_on = theirs(), threading.Event(), threading.Event()
+
+    async def settle() -> str:
+        """Have billing settle the order."""
+        begun.set(), await asyncio.to_thread(may_go_on.wait, 20)
+        return await builder.ask(inner, "bill")
+
+    by_turn(model, go=[Call("settle"), "done"], bill=[CHARGE, "billed"])
+    with SimulatedRuntime([wrapped(settle)]) as runtime:
+        stop_during_a_call(task := runtime.submit("a", "go"), "pause", begun, may_go_on)
+        assert (task.show()["status"], statuses(task.show(), "settle", "charge")) == ("PAUSED", ["SUCCEEDED"] * 2)
 
 
 def test_a_timeout_in_an_unsafe_call_leaves_it_unknown(model, wrapped, ledger):

@@ -101,8 +101,10 @@ class _Step:
     shared: object  # the run's `context`
     work: Callable[[], Awaitable[object]]
     has_run: bool = False
+    is_unsafe: bool = True
 
     async def take(self, tool: Tool, arguments: Mapping[str, Any]) -> Content:
+        self.is_unsafe = tool.effect is Effect.UNSAFE
         if self._inner_calls():  # only this operation replays them, so a person is asked now, not at the model's repeat
             tool.on_unknown = "ask"
         try:
@@ -115,6 +117,8 @@ class _Step:
 
     async def attempt(self) -> object:
         self.has_run = True
+        if self.is_unsafe:
+            self.scope.run.shelter()
         try:
             with self.scope.entered(self.key), self.scope.writes.noted(self.key, self.shared):
                 return await self.work()
