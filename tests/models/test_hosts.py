@@ -108,8 +108,8 @@ async def test_bedrock_signs_the_body_that_it_is_sent_with_its_files_and_betas(m
         ([Refuses(400, "validationException", "Input is too long for requested model.")], "overflow"),
         ([Refuses(400, "validationException", "Malformed input.")], "fatal"),
         (["this is no frame of an event stream"], "garbled"),
-        ([threading.Event()], "transient"),
-        ([], "transient"),
+        ([threading.Event()], "garbled"),
+        ([], "garbled"),
     ],
 )
 async def test_a_bedrock_stream_that_ends_badly_is_classed(ending, kind, model):

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from perdure import File, Runtime
+from perdure.engines.orchestrator.offer import RESERVED
 from perdure.mcp import MCPServer
 from perdure.testing import Call
 from perdure.tools import mcp
@@ -24,12 +25,12 @@ PIXELS = base64.b64encode(b"pixels" * 20).decode()
 
 def offered(agent):
     """The names that the model was last given, by the tools' descriptions."""
-    return {spec.description: spec.name for spec in requests_to(agent)[-1].tools if spec.name != "ask_user"}
+    return {spec.description: spec.name for spec in requests_to(agent)[-1].tools if spec.name not in RESERVED}
 
 
 async def offered_next(runtime, agent):
     await (await runtime.submit(agent, "go")).result()
-    return {spec.name for spec in requests_to(agent)[-1].tools} - {"ask_user"}
+    return {spec.name for spec in requests_to(agent)[-1].tools} - RESERVED
 
 
 def files_seen(agent):

@@ -54,6 +54,7 @@ class ScriptedModel:
     async def reply(self, request: ModelRequest, on_text: Callable[[str], None]) -> Reply:
         self.requests.append(kept := ModelRequest(*_fields_of(request)))
         kept.messages = tuple(request.messages)  # the conversation goes on in the same list
+        kept.on_thinking = lambda text: None  # the task's own would keep its whole state in memory
         del self.requests[:-KEPT_REQUESTS]
         if request.number is not None and request.number >= len(self._replies):
             raise ModelError("fatal", f"The script has {len(self._replies)} entries, and the task asked for one more.")
