@@ -163,13 +163,13 @@ def check_keys(ledger, logs):
     """No key acted twice, and one whose call succeeded has acted."""
     acts = Counter(key for _, _, key in entries(ledger, "acted"))
     assert set(acts.values()) <= {1}, f"a key acted twice: {[key for key in acts if acts[key] > 1]}"
-    for log in logs.values():
-        calls = [call for it in log for call in it.get("calls") or filter(None, [it.get("call")])]
-        keys = {it["operation"]: f"{it['tool']}:{json.loads(it['arguments']).get('order')}" for it in calls}
-        for event in log:
-            if event["type"] == "tool_call_finished" and event["outcome"] == "SUCCEEDED":
-                key = keys[event["operation"]]
-                assert acts[key] or not key.startswith(TOOLS), f"{event['operation']} succeeded, and never acted"
+    events = [event for log in logs.values() for event in log]  # a late signal also ends a call that was inherited
+    calls = [call for it in events for call in it.get("calls") or filter(None, [it.get("call")])]
+    keys = {it["operation"]: f"{it['tool']}:{json.loads(it['arguments']).get('order')}" for it in calls}
+    for event in events:
+        if event["type"] == "tool_call_finished" and event["outcome"] == "SUCCEEDED":
+            key = keys[event["operation"]]
+            assert acts[key] or not key.startswith(TOOLS), f"{event['operation']} succeeded, and never acted"
 
 
 def check_threads(ledger, logs):
