@@ -14,6 +14,7 @@ demo: .venv/.installed
 	@$(BIN)/perdure demo
 
 test: .venv/.installed-dev .venv-release-1/.installed node_modules
+	@$(BIN)/python -m compileall -q src  # once, for the thousands of processes that the tests start
 	.venv/$(TEST)
 
 test-oldest: .venv-release-1/.installed node_modules
