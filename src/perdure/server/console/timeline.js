@@ -5,7 +5,12 @@ import { badge, button, clock, duration, fill, h, link, visible } from "./parts.
 /** @typedef {import("./machine.js").LogEvent} LogEvent */
 
 /** @type {Record<string, string>} */
-const MOVES = { retry: "trying again", park: "waiting for it", fallback: "using the fallback model", compact: "shortening the context" };
+const MOVES = {
+  retry: "trying again",
+  park: "waiting for it",
+  fallback: "using the fallback model",
+  compact: "shortening the context",
+};
 /** @type {Record<string, string>} */
 const STAGES = {
   draft: "Planning",
