@@ -1,5 +1,6 @@
 """A connection string either connects or is refused. Its password is never shown, and never names a file."""
 
+import os
 import traceback
 from pathlib import Path
 
@@ -179,7 +180,7 @@ async def test_a_file_that_release_1_made_of_a_string_keeps_its_tasks(form, capl
     name = form.format(password="hunter2", port=free_port(), name="shop")
     task = await run(scripted("done"), "tasks.db")
     Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path("tasks.db").rename(name)
+    await sql("tasks.db", "VACUUM INTO ?", os.path.abspath(name))  # a rename could leave commits behind in the WAL
     caplog.set_level("INFO")
     async with Runtime([scripted("done")], db=name) as runtime:
         assert await runtime.task(task["id"]).result() == "done"
