@@ -1,6 +1,7 @@
 """The conversation in a framework's own message format, kept so that every later round can be given it."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from perdure.core import events as e
 from perdure.core.content import Content
@@ -8,6 +9,8 @@ from perdure.core.engine_state import EngineState
 from perdure.core.messages import Turn
 from perdure.core.state import State
 from perdure.core.text import one_line
+
+M = TypeVar("M")
 
 
 class History(EngineState):
@@ -26,6 +29,16 @@ class History(EngineState):
 
     def noting_outputs(self, key: str, outputs: Any) -> e.EngineNoted:
         return e.EngineNoted({f"outputs {key}": outputs})
+
+    def earlier(self, said: Callable[[bool, Content], M], load: Callable[[Any], Iterable[M]]) -> Iterator[M]:
+        """The messages before this round's prompt. `said` makes one of plain content, and `load` reads a round's."""
+        for number in range(1, self.round + 1):
+            yield from (said(*each) for each in self.skipped.get(number, ()))
+            if number in self.unfinished:
+                prompt, calls = self.unfinished[number]
+                yield from (said(False, prompt), said(True, Content(calls)))
+            elif number < self.round:
+                yield from load(self.messages[number])
 
     def _apply(self, event: e.Event, task: State) -> None:
         if isinstance(event, e.EngineNoted):

@@ -46,10 +46,4 @@ def _earlier_items(history: History) -> Iterator[Any]:
     def said(is_reply: bool, content: Content) -> Any:
         return {"role": "assistant", "content": content.text} if is_reply else user_message(content)
 
-    for number in range(1, history.round + 1):
-        yield from (said(*each) for each in history.skipped.get(number, ()))
-        if number in history.unfinished:
-            prompt, calls = history.unfinished[number]
-            yield from (said(False, prompt), said(True, Content(calls)))
-        elif number < history.round:
-            yield from history.messages[number]
+    return history.earlier(said, list)

@@ -63,10 +63,4 @@ def _earlier_messages(history: History) -> Iterator[ModelMessage]:
             else ModelRequest([UserPromptPart(without_bytes(content))])
         )
 
-    for number in range(1, history.round + 1):
-        yield from (said(*each) for each in history.skipped.get(number, ()))
-        if number in history.unfinished:
-            prompt, calls = history.unfinished[number]
-            yield from (said(False, prompt), said(True, Content(calls)))
-        elif number < history.round:
-            yield from ModelMessagesTypeAdapter.validate_python(history.messages[number])
+    return history.earlier(said, ModelMessagesTypeAdapter.validate_python)
